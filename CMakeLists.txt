@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.24)
+project(schuss VERSION 0.1.0 LANGUAGES CXX)
+
+option(SCHUSS_PYTHON "Build the Python extension" ${SKBUILD})
+option(SCHUSS_TESTS "Build the C++ tests and examples" OFF)
+option(SCHUSS_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# A fused multiply-add rounds once where the baseline rounds twice, so none may be formed.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers)
+if(SCHUSS_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "src/cpu/kernels.cpp$")
+add_library(schuss STATIC ${sources})
+add_library(schuss::schuss ALIAS schuss)
+target_compile_features(schuss PUBLIC cxx_std_20)
+target_compile_definitions(schuss PRIVATE SCHUSS_VERSION="${PROJECT_VERSION}")
+target_include_directories(schuss
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+target_link_libraries(schuss PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+if(SCHUSS_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(SCHUSS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,3 @@
+#include "values.h"
+
+NB_MODULE(_engine, module) { module.doc() = "The C++ engine of schuss. Not a public interface."; }

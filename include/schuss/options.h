@@ -1,0 +1,52 @@
+/// The options of a parameter group, and the state that they call for.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "schuss/tensor.h"
+#include "schuss/value.h"
+
+namespace schuss {
+
+/// "rule" and any options of that rule or of the engine, under the names that recipes and Python use:
+///
+///     Options{{"rule", "adamw"}, {"lr", 3e-4}, {"betas", List{0.9, 0.95}}, {"max_grad_norm", 1.0}}
+using Options = Dict;
+
+/// Every name that "rule" accepts.
+std::vector<std::string_view> rule_names();
+
+/// The options of `rule` itself, "lr" and "weight_decay" first, with their defaults.
+const Options& rule_defaults(std::string_view rule);
+
+/// The options that every rule has, with their defaults.
+const Options& engine_defaults();
+
+/// The same keys with each value in its own type and spelling: "1e-4" becomes a number, "AdamW" becomes
+/// "adamw". Throws Error for an unknown key, a bad value, or options that exclude each other.
+Options checked_options(const Options& options);
+
+/// Where a rank's part of a tensor lies in the whole.
+struct Shard {
+  Shape global_shape = {};
+  Shape offset = {};
+};
+
+/// One tensor of a parameter's state. It starts as zeros.
+struct StateSpec {
+  /// What it has one value for. Element and block state is sharded like the parameter; of the other
+  /// kinds, every rank holds the whole.
+  enum Extent : std::uint8_t { element, block, row, column, scalar };
+
+  const char* name;
+  Extent extent;
+  DType dtype;
+  Shape shape;
+};
+
+/// The state that a parameter of this type and shape has under `options`.
+std::vector<StateSpec> state_specs(const Options& options, DType dtype, const Shape& shape,
+                                   const Shard* shard = nullptr);
+
+}  // namespace schuss
