@@ -1,0 +1,3 @@
+from schuss.cli import app
+
+app(prog_name="schuss")
