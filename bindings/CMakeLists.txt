@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB glue CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS ${glue})
-target_link_libraries(_engine PRIVATE schuss)
+target_link_libraries(_engine PRIVATE schuss OpenMP::OpenMP_CXX)
 
 if(SKBUILD)
   install(TARGETS _engine DESTINATION schuss)

@@ -1,3 +1,7 @@
+#include "traffic.h"
 #include "values.h"
 
-NB_MODULE(_engine, module) { module.doc() = "The C++ engine of schuss. Not a public interface."; }
+NB_MODULE(_engine, module) {
+  module.doc() = "The C++ engine of schuss. Not a public interface.";
+  schuss::python::bind_traffic(module);
+}
