@@ -43,4 +43,40 @@ SCHUSS_INLINE constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
 SCHUSS_INLINE constexpr bool is_finite(double x) { return x >= -kHuge && x <= kHuge; }
 
+SCHUSS_INLINE constexpr int count_bits(u32 mask) {
+  int count = 0;
+  for (; mask != 0; mask &= mask - 1) ++count;
+  return count;
+}
+
+template <class... Items>
+struct TypeList {
+  static constexpr int kSize = sizeof...(Items);
+
+  /// Calls `visit(Item{}, position)` for each type.
+  template <class Visit>
+  SCHUSS_INLINE static constexpr void each(Visit visit) {
+    int position = 0;
+    (visit(Items{}, position++), ...);
+  }
+
+  /// Calls `visit(Item{})` for the type at `position`.
+  template <class Visit>
+  SCHUSS_INLINE static void at(int position, Visit visit) {
+    (void)((position-- == 0 && (visit(Items{}), true)) || ...);
+  }
+};
+
+template <int kPosition, class List>
+struct Select;
+template <class First, class... Rest>
+struct Select<0, TypeList<First, Rest...>> {
+  using Type = First;
+};
+template <int kPosition, class First, class... Rest>
+struct Select<kPosition, TypeList<First, Rest...>> : Select<kPosition - 1, TypeList<Rest...>> {};
+
+template <int kPosition, class List>
+using TypeAt = typename Select<kPosition, List>::Type;
+
 }  // namespace schuss

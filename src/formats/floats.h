@@ -1,0 +1,61 @@
+/// Formats that store one floating-point number per element.
+#pragma once
+
+#include "formats/codec.h"
+
+namespace schuss::formats {
+
+struct Fp32 : Codec {
+  using Word = u32;
+
+  template <class V>
+  SCHUSS_INLINE static V decode(Coded<V> coded, u32 /*scale*/) {
+    return bit_cast<V>(coded.word);
+  }
+  template <class V>
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
+    return {lane::bits(x)};
+  }
+};
+
+/// Rounds to nearest, ties to even, as torch's cast does.
+struct Bf16 : Codec {
+  using Word = u16;
+
+  template <class V>
+  SCHUSS_INLINE static V decode(Coded<V> coded, u32 /*scale*/) {
+    return bit_cast<V>(coded.word << 16);
+  }
+  template <class V>
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
+    const Bits<V> magnitude = magnitude_of(x);
+    return {((magnitude + 0x7fffU + ((magnitude >> 16) & 1U)) | (lane::bits(x) & kSignBit)) >> 16};
+  }
+};
+
+/// Rounds to nearest, ties to even.
+struct Fp16 : Codec {
+  using Word = u16;
+
+  template <class V>
+  SCHUSS_INLINE static V decode(Coded<V> coded, u32 /*scale*/) {
+    return lane::Traits<V>::from_half(coded.word);
+  }
+  template <class V>
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
+    return {lane::Traits<V>::to_half(x)};
+  }
+};
+
+/// bf16 that is right on average. Rounding to nearest would lose every change below 2^-9 of the value:
+/// small updates, weight decay, and the decay of a second moment.
+struct StochasticBf16 : Bf16 {
+  static constexpr bool kNoisy = true;
+
+  template <class V>
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise, u32 /*scale*/) {
+    return {round_stochastically(lane::bits(lane::abs(x)), noise, 16) | (lane::bits(x) & kSignBit) >> 16};
+  }
+};
+
+}  // namespace schuss::formats

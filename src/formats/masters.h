@@ -1,0 +1,53 @@
+/// Formats that keep more precision beside a 16-bit weight. The weight belongs to the user, who may
+/// overwrite it between steps, so it always decides the value to within its own rounding.
+#pragma once
+
+#include "formats/floats.h"
+
+namespace schuss::formats {
+
+/// A bf16 weight and a signed remainder of its magnitude. With 16 more bits the pair is exactly an fp32
+/// number; with 8 it is that number rounded to 24 bits. The remainder's range is one short on the positive
+/// side, which is why the weight rounds ties away from zero.
+template <class Remainder>
+struct Split : Codec {
+  using Word = u16;
+  using Extra = Remainder;
+  static constexpr bool kHasExtra = true;
+  static constexpr int kDropped = 16 - 8 * sizeof(Remainder);
+
+  template <class V>
+  SCHUSS_INLINE static V decode(Coded<V> coded, u32 /*scale*/) {
+    using Ints = lane::Ints<V>;
+    const Bits<V> weight = coded.word << 16;
+    const Ints magnitude = bit_cast<Ints>((weight & ~kSignBit) + (coded.extra << kDropped));
+    // A weight that the user has zeroed may still have a negative remainder beside it.
+    return bit_cast<V>(bit_cast<Bits<V>>(lane::max(magnitude, Ints{})) | (weight & kSignBit));
+  }
+  template <class V>
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
+    const Bits<V> magnitude = magnitude_of(x) + ((1U << kDropped) >> 1);
+    return {((magnitude + 0x8000U) | (lane::bits(x) & kSignBit)) >> 16, magnitude >> kDropped};
+  }
+};
+
+/// A weight and a whole fp32 copy. Where the copy no longer rounds to the weight, the weight wins; that is
+/// also how a copy that starts as zeros is filled.
+template <class Narrow>
+struct Master : Codec {
+  using Word = u16;
+  using Extra = u32;
+  static constexpr bool kHasExtra = true;
+
+  template <class V>
+  SCHUSS_INLINE static V decode(Coded<V> coded, u32 /*scale*/) {
+    const V master = bit_cast<V>(coded.extra);
+    return Narrow::encode(master, Bits<V>{}, 0).word == coded.word ? master : Narrow::decode(coded, 0);
+  }
+  template <class V>
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise, u32 /*scale*/) {
+    return {Narrow::encode(x, noise, 0).word, lane::bits(x)};
+  }
+};
+
+}  // namespace schuss::formats

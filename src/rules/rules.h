@@ -1,0 +1,16 @@
+/// Every rule.
+#pragma once
+
+#include "rules/adafactor.h"
+#include "rules/adam.h"
+#include "rules/lamb.h"
+#include "rules/lion.h"
+#include "rules/schedule_free.h"
+#include "rules/sgd.h"
+#include "rules/sophia.h"
+
+namespace schuss::rules {
+
+using All = TypeList<Sgd, Adam, Lion, Lamb, SophiaG, ScheduleFree<true>, ScheduleFree<false>, Adafactor>;
+
+}  // namespace schuss::rules
