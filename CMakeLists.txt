@@ -18,6 +18,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # A fused multiply-add rounds once where the baseline rounds twice, so none may be formed.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC 12 raises these inside its own std::string and std::vector.
+  add_compile_options(-Wno-restrict -Wno-array-bounds -Wno-stringop-overflow)
+endif()
 if(SCHUSS_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
@@ -36,6 +40,24 @@ target_include_directories(schuss
   PRIVATE src)
 target_link_libraries(schuss PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
+function(add_kernels name)
+  add_library(schuss_${name} OBJECT src/cpu/kernels.cpp)
+  target_include_directories(schuss_${name} PRIVATE src)
+  target_compile_definitions(schuss_${name} PRIVATE SCHUSS_SWEEP=sweep_${name})
+  target_compile_options(schuss_${name} PRIVATE ${ARGN})
+  target_sources(schuss PRIVATE $<TARGET_OBJECTS:schuss_${name}>)
+endfunction()
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about the deliberately undefined values inside its own AVX-512 intrinsics.
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+endif()
+
+if(NOT SKBUILD)
+  include(cmake/package.cmake)
+endif()
 if(SCHUSS_PYTHON)
   add_subdirectory(bindings)
 endif()

@@ -23,6 +23,10 @@ const Options& rule_defaults(std::string_view rule);
 /// The options that every rule has, with their defaults.
 const Options& engine_defaults();
 
+/// Whether `key` means anything under `rule`. A framework that keeps keys of its own in a group passes on
+/// only these.
+bool is_option(std::string_view rule, std::string_view key);
+
 /// The same keys with each value in its own type and spelling: "1e-4" becomes a number, "AdamW" becomes
 /// "adamw". Throws Error for an unknown key, a bad value, or options that exclude each other.
 Options checked_options(const Options& options);

@@ -1,0 +1,199 @@
+/// The CPU sweeps, built once per instruction set under the name SCHUSS_SWEEP.
+///
+/// A tile is decoded into fp32 in L1, run through the rule, and encoded again, so the code grows as rules
+/// plus formats and not as their product. Data that is fp32 already is used where it lies.
+#include "cpu/kernels.h"
+
+#include "cpu/summary.h"
+#include "rules/rules.h"
+
+namespace schuss::cpu {
+namespace {
+
+/// One tile as a rule's pass sees it. Every array is a whole number of vectors long.
+struct Operands {
+  float* planes[kPlanes];
+  const float* grad;
+  const float* columns;
+  float row;
+  float* terms[rules::kMaxSums];
+  float* line;
+};
+
+template <class Rule, class Pass, bool kSums>
+void run_pass(const Operands& operands, int count, const TensorStep& step) {
+  constexpr rules::Access kAccess = Pass::kAccess;
+  const Operands o = operands;
+  const auto coefficients = step.coefficients.get<typename Rule::Coefficients>();
+  const float scale = step.grad_scale;
+  const float limit = step.grad_limit;
+  for (int i = 0; i < count; i += kWidth) {
+    rules::Element<Floats> e = {};
+    const auto value = [&](int p) __attribute__((always_inline))->Floats& {
+      return p == 0 ? e.weight : e.state[p - 1];
+    };
+    if constexpr (kAccess.grad) {
+      e.grad = lane::clamp(scale * lane::read<Floats>(o.grad + i), limit);
+      prefetch(o.grad + i);
+    }
+    SCHUSS_UNROLL
+    for (int p = 0; p < kPlanes; ++p) {
+      if (((kAccess.reads | kAccess.writes) >> p & 1) == 0) continue;
+      value(p) = lane::read<Floats>(o.planes[p] + i);
+      prefetch(o.planes[p] + i);
+    }
+    if constexpr (kAccess.line_factors) {
+      e.row = lane::splat<Floats>(o.row);
+      e.column = lane::read<Floats>(o.columns + i);
+    }
+    Pass::run(e, coefficients);
+    SCHUSS_UNROLL
+    for (int p = 0; p < kPlanes; ++p) {
+      if ((kAccess.writes >> p & 1) != 0) lane::write(o.planes[p] + i, value(p));
+    }
+    SCHUSS_UNROLL
+    for (int s = 0; s < (kSums ? kAccess.sums : 0); ++s) lane::write(o.terms[s] + i, e.sum[s]);
+    if constexpr (kAccess.line_sums) lane::write(o.line + i, e.line);
+  }
+}
+
+void measure(const Variant& variant, const Launch& l, i64 number) {
+  const Job& job = l.job_of(number);
+  const Chunk chunk = job.chunk(number);
+  TypeList<formats::Fp32, formats::Bf16, formats::Fp16>::at(variant.grad, [&]<class Codec>(Codec) {
+    const auto* words = static_cast<const typename Codec::Word*>(l.tensors[job.tensor].grad) + chunk.column;
+    if (variant.summarise == 0) {
+      l.partial(column::kGrad, number) = sum_of_squares<Codec>(words, chunk.columns);
+      return;
+    }
+    Summary summary = Summary::empty();
+    summary.add<Codec, true>(words, chunk.columns);
+    l.partial(column::kZeros, number) = summary.write(l, column::kGrad, number);
+  });
+}
+
+/// One chunk of one pass.
+class Sweep {
+ public:
+  Sweep(const Variant& variant, const Launch& launch, i64 number)
+      : v_(variant),
+        l_(launch),
+        number_(number),
+        job_(launch.job_of(number)),
+        tensor_(launch.tensors[job_.tensor]),
+        step_(launch.tensor_steps[tensor_.id]),
+        grad_(Stream::of(variant.grad)) {
+    rules::All::at(v_.rule, [&]<class Rule>(Rule) {
+      Rule::Passes::at(v_.pass, [&]<class Pass>(Pass) {
+        access_ = Pass::kAccess;
+        pass_ = v_.sums > 0 ? run_pass<Rule, Pass, (Pass::kAccess.sums > 0)> : run_pass<Rule, Pass, false>;
+      });
+    });
+    for (int p = 0; p < kPlanes; ++p) {
+      if (has(v_.reads, p)) {
+        streams_[p] = Stream::of(v_.planes[p]);
+        noisy_ |= has(v_.writes, p) && streams_[p].noisy;
+      } else if (has(access_.reads | access_.writes, p)) {
+        clear(values_[p], kBlock);  // The pass reads it, but nothing comes of that.
+      }
+      if (has(v_.summarise, p)) summaries_[p] = Summary::empty();
+    }
+    if (access_.line_factors) clear(columns_, kBlock);
+  }
+
+  void run() {
+    if (!step_.active && v_.summarise == 0) return;
+    const Chunk chunk = job_.chunk(number_);
+    const bool line_sums = v_.factored && access_.line_sums && step_.active;
+    if (line_sums) clear(column_sums_, ceil_div(chunk.columns, kWidth) * kWidth);
+    for (i64 row = chunk.row; row < chunk.row + chunk.rows; ++row) {
+      Sum row_sum = {};
+      for (i64 done = 0; done < chunk.columns; done += kBlock) {
+        const int count = int(lesser<i64>(kBlock, chunk.columns - done));
+        run_tile(Tile::at(tensor_, chunk.matrix, row, chunk.column + done), count);
+        if (!line_sums) continue;
+        add_terms(line_, count, row_sum);
+        for (int i = 0; i < count; i += kWidth) {
+          float* sums = column_sums_ + done + i;
+          lane::write(sums, lane::read<Floats>(sums) + lane::read<Floats>(line_ + i));
+        }
+      }
+      if (line_sums)
+        l_.line_partials[job_.row_partial(chunk.matrix, row, chunk.strip)] = float(row_sum.total());
+    }
+    if (line_sums) {
+      __builtin_memcpy(l_.line_partials + job_.column_partial(chunk.matrix, chunk.column, chunk.band),
+                       column_sums_, chunk.columns * sizeof(float));
+    }
+    for (int s = 0; s < v_.sums; ++s) l_.partial(column::kRuleSums + s, number_) = sums_[s].total();
+    for (int p = 0; p < kPlanes; ++p) {
+      if (has(v_.summarise, p)) summaries_[p].write(l_, column::of_plane(p), number_);
+    }
+  }
+
+ private:
+  SCHUSS_INLINE static bool has(u32 planes, int p) { return (planes >> p & 1) != 0; }
+  SCHUSS_INLINE static void clear(float* values, i64 count) {
+    __builtin_memset(values, 0, count * sizeof(float));
+  }
+
+  SCHUSS_INLINE void run_tile(const Tile& tile, int count) {
+    const bool whole_vectors = count % kWidth == 0;
+    const auto fetch = [&](const Stream& stream, formats::Format format, const Plane& plane, float* buffer) {
+      if (format == formats::kFp32 && whole_vectors) return static_cast<float*>(plane.words) + tile.offset;
+      stream.decode(plane, tile, count, buffer);
+      return buffer;
+    };
+    Operands o = {.columns = columns_, .terms = {terms_[0], terms_[1], terms_[2]}, .line = line_};
+    for (int p = 0; p < kPlanes; ++p) {
+      o.planes[p] =
+          has(v_.reads, p) ? fetch(streams_[p], v_.planes[p], tensor_.planes[p], values_[p]) : values_[p];
+      if (has(v_.summarise, p)) summaries_[p].add<formats::Fp32, false>(o.planes[p], count);
+    }
+    if (!step_.active) return;
+    if (access_.grad) o.grad = fetch(grad_, v_.grad, {const_cast<void*>(tensor_.grad)}, grads_);
+    if (v_.factored && access_.line_factors) {
+      o.row = l_.line_factors[tile.row_line];
+      if (whole_vectors) {
+        o.columns = l_.line_factors + tile.column_line;
+      } else {
+        decode<formats::Fp32>({l_.line_factors}, {.offset = tile.column_line}, count, columns_);
+      }
+    }
+    pass_(o, count, step_);
+    for (int s = 0; s < v_.sums; ++s) add_terms(terms_[s], count, sums_[s]);
+    if (noisy_) draw_noise(step_.noise_key + tile.position, count, noise_);
+    for (int p = 0; p < kPlanes; ++p) {
+      if (has(v_.writes, p) && o.planes[p] == values_[p]) {
+        streams_[p].encode(tensor_.planes[p], tile, count, values_[p], noise_, p);
+      }
+    }
+  }
+
+  const Variant& v_;
+  const Launch& l_;
+  const i64 number_;
+  const Job& job_;
+  const TensorRecord& tensor_;
+  const TensorStep& step_;
+
+  rules::Access access_;
+  void (*pass_)(const Operands&, int, const TensorStep&) = nullptr;
+  Stream grad_, streams_[kPlanes];
+  bool noisy_ = false;
+
+  Sum sums_[rules::kMaxSums] = {};
+  Summary summaries_[kPlanes];
+  alignas(64) float values_[kPlanes][kBlock], grads_[kBlock], columns_[kBlock];
+  alignas(64) float terms_[rules::kMaxSums][kBlock], line_[kBlock], column_sums_[kMaxStrip];
+  alignas(64) u32 noise_[kBlock];
+};
+
+}  // namespace
+
+void SCHUSS_SWEEP(const Variant& variant, const Launch& launch, i64 chunk) {
+  if (variant.measure) return measure(variant, launch, chunk);
+  Sweep(variant, launch, chunk).run();
+}
+
+}  // namespace schuss::cpu

@@ -1,0 +1,117 @@
+/// Sums whose bits do not depend on the vector width. Part of kernels.cpp.
+#pragma once
+
+#include "cpu/streams.h"
+
+namespace schuss::cpu {
+namespace {
+
+using lane::Doubles;
+
+/// Element i of a run is added to lane i % kLanes in double, and the lanes are added up in order at the end.
+constexpr int kLanes = 16;
+
+struct Sum {
+  static constexpr int kVectors = 2 * kLanes / kWidth;
+  Doubles parts[kVectors];
+
+  /// `x` is the `k`-th vector of a run of kLanes elements.
+  SCHUSS_INLINE void add(int k, Floats x) {
+    parts[2 * k] += lane::widen<0>(x);
+    parts[2 * k + 1] += lane::widen<1>(x);
+  }
+  SCHUSS_INLINE void add_square(int k, Floats x) {
+    parts[2 * k] = lane::add_square(parts[2 * k], lane::widen<0>(x));
+    parts[2 * k + 1] = lane::add_square(parts[2 * k + 1], lane::widen<1>(x));
+  }
+
+  [[nodiscard]] SCHUSS_INLINE double total() const {
+    double lanes[kLanes];
+    __builtin_memcpy(lanes, parts, sizeof lanes);
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    }
+    return lanes[0];
+  }
+};
+
+/// Calls `visit(k, values, valid)` for each vector of a run, `k` being its place among kLanes elements.
+/// Lanes past the end are zero in both.
+template <class Codec, class Visit>
+SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
+  const auto* words = static_cast<const typename Codec::Word*>(data);
+  i64 i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    prefetch(words + i + 2048 / sizeof(*words));
+    SCHUSS_UNROLL
+    for (int k = 0; k < kLanes / kWidth; ++k) {
+      visit(k, Codec::decode(formats::Coded<Floats>{lane::load(words + i + k * kWidth)}, 0), ~Words{});
+    }
+  }
+  SCHUSS_UNROLL
+  for (int k = 0; k < kLanes / kWidth; ++k, i += kWidth) {
+    if (i >= count) break;
+    const i64 left = lesser<i64>(kWidth, count - i);
+    Words valid;
+    for (int j = 0; j < kWidth; ++j) valid[j] = j < left ? ~0U : 0;
+    visit(k, Codec::decode(formats::Coded<Floats>{load_some(words + i, left)}, 0), valid);
+  }
+}
+
+inline void add_terms(const float* terms, int count, Sum& total) {
+  Sum sum = total;
+  each_vector<formats::Fp32>(
+      terms, count, [&](int k, Floats x, Words) __attribute__((always_inline)) { sum.add(k, x); });
+  total = sum;
+}
+
+template <class Codec>
+double sum_of_squares(const void* data, i64 count) {
+  Sum sum = {};
+  each_vector<Codec>(
+      data, count, [&](int k, Floats x, Words) __attribute__((always_inline)) { sum.add_square(k, x); });
+  return sum.total();
+}
+
+struct Summary {
+  Sum squares, sum;
+  Words least, most;  ///< Magnitudes order as their bits do.
+  Words zeros;
+
+  SCHUSS_INLINE static Summary empty() { return {{}, {}, ~Words{}, Words{}, Words{}}; }
+
+  template <class Codec, bool kCountZeros>
+  void add(const void* data, i64 count) {
+    Summary s = *this;
+    each_vector<Codec>(
+        data, count, [&](int k, Floats x, Words valid) __attribute__((always_inline)) {
+          const Words magnitude = lane::bits(lane::abs(x));
+          s.squares.add_square(k, x);
+          s.sum.add(k, x);
+          s.least = lane::min(s.least, magnitude | ~valid);
+          s.most = lane::max(s.most, magnitude);
+          if constexpr (kCountZeros) s.zeros -= Words(magnitude == 0U) & valid;
+        });
+    *this = s;
+  }
+
+  /// Writes the four columns that start at `first`, and returns the number of zeros.
+  double write(const Launch& l, int first, i64 chunk) const {
+    u32 smallest = ~0U;
+    u32 largest = 0;
+    double count = 0;
+    for (int i = 0; i < kWidth; ++i) {
+      smallest = lesser<u32>(smallest, least[i]);
+      largest = greater<u32>(largest, most[i]);
+      count += zeros[i];
+    }
+    l.partial(first + column::kSquares, chunk) = squares.total();
+    l.partial(first + column::kSum, chunk) = sum.total();
+    l.partial(first + column::kLeast, chunk) = -lane::bit_cast<float>(smallest);
+    l.partial(first + column::kMost, chunk) = lane::bit_cast<float>(largest);
+    return count;
+  }
+};
+
+}  // namespace
+}  // namespace schuss::cpu

@@ -1,0 +1,180 @@
+/// The step's scalar logic, from the sums of the first sweep to the coefficients of the second.
+///
+/// It runs on the device that holds the tensors, so the host never has to wait for a sum. A Team is the
+/// threads that run it together: one on the CPU, a block on CUDA. It has `rank`, `size`, `sync()`, and
+/// `sum(x)` and `max(x)`, whose results every member gets.
+#pragma once
+
+#include "decide/tables.h"
+#include "rules/rules.h"
+
+namespace schuss {
+
+/// min(1, limit / (norm + 1e-6)), as torch, OLMo, Megatron and DeepSpeed all have it. NaN stays NaN.
+SCHUSS_INLINE double clip_factor(double limit, double norm) { return lesser(limit / (norm + 1e-6), 1.0); }
+
+SCHUSS_INLINE rules::Step rule_step(const Launch& l, const TensorRecord& t) {
+  const GroupStep& group = l.group_steps[t.group];
+  return {.count = i64(*t.step),
+          .lr = group.lr,
+          .weight_decay = group.weight_decay,
+          .elements = double(t.whole.elements()),
+          .factored = t.line_state[0] != nullptr,
+          .counters = l.counters[t.group].values};
+}
+
+/// Adds up the tensors on this device. Squares of floats cannot overflow a double, so a sum is finite
+/// exactly when every element is.
+template <class Team>
+SCHUSS_INLINE void total(const Launch& l, Team& team) {
+  Totals own = {0, 0, 0, kHuge};
+  for (i32 i = team.rank; l.step->measured && i < l.tensor_count; i += team.size) {
+    const TensorRecord& t = l.tensors[i];
+    const double squares = l.sum(column::kGrad + column::kSquares, t.id);
+    if (t.counted) own.add({squares, l.step->metrics ? l.sum(column::kZeros, t.id) : 0});
+    if (is_finite(squares)) continue;
+    own.nonfinite += 1;
+    own.first_nonfinite = lesser(own.first_nonfinite, double(t.id));
+  }
+  const Totals all = {team.sum(own.squares), team.sum(own.zeros), team.sum(own.nonfinite),
+                      -team.max(-own.first_nonfinite)};
+  if (team.rank == 0) l.report->totals = all;
+}
+
+SCHUSS_INLINE double total_norm(const Report& report) { return sqrt(report.squares) / report.loss_scale; }
+
+SCHUSS_INLINE Skip find_spike(const StepRecord& step, Progress& progress, double norm) {
+  const double loss = step.has_loss ? step.loss.read() : 0;
+  if (!is_finite(loss)) return Skip::kLoss;
+  const bool spike = progress.norms.is_spike(norm, step.skip_sigma, step.skip_window) ||
+                     (step.has_loss && progress.losses.is_spike(loss, step.skip_sigma, step.skip_window));
+  progress.norms.push(norm, step.skip_window);
+  if (step.has_loss) progress.losses.push(loss, step.skip_window);
+  return spike ? Skip::kSpike : Skip::kNone;
+}
+
+/// Decides whether to skip, and moves the clock and the loss scale.
+SCHUSS_INLINE void judge(const Launch& l) {
+  const StepRecord& step = *l.step;
+  Progress& progress = *l.progress;
+  Report& report = *l.report;
+  if (step.kind != StepRecord::kNextPart) {
+    report = {.totals = report.totals,
+              .clock = progress.clock,
+              .loss_scale = step.loss_scale.dynamic ? progress.loss_scale.scale : step.loss_scale.initial};
+    report.clock.batch_tokens = step.tokens;
+  }
+  Totals totals = l.ranks > 0 ? Totals{} : report.totals;
+  for (i32 rank = 0; rank < l.ranks; ++rank) totals.add(reinterpret_cast<const Totals*>(l.gathered)[rank]);
+  report.squares += totals.squares;
+  report.zeros += totals.zeros;
+
+  Skip skip = step.skip_nonfinite && totals.nonfinite > 0 ? Skip::kGradient : Skip::kNone;
+  if (step.kind == StepRecord::kWhole) {
+    if (step.loss_scale.dynamic) progress.loss_scale.advance(step.loss_scale, totals.nonfinite > 0);
+    if (skip == Skip::kNone && step.skip_sigma != kUnset)
+      skip = find_spike(step, progress, total_norm(report));
+  }
+  if (skip != Skip::kNone && report.skip == Skip::kNone) {
+    report.skip = skip;
+    const u32 parameter = u32(lesser(report.totals.first_nonfinite, double(Notice::kElsewhere)));
+    *l.notice = Notice{u32(++progress.skips), skip, parameter}.pack();
+  }
+  if (step.kind == StepRecord::kWhole || step.kind == StepRecord::kFirstPart) {
+    const bool applied = skip == Skip::kNone || step.kind == StepRecord::kFirstPart;
+    progress.clock.attempts += 1;
+    progress.clock.attempt_tokens += step.tokens;
+    progress.clock.updates += applied ? 1 : 0;
+    progress.clock.update_tokens += applied ? step.tokens : 0;
+  }
+}
+
+SCHUSS_INLINE void decide_group(const Launch& l, i32 index) {
+  const GroupRecord& group = l.groups[index];
+  const Report& report = *l.report;
+  double factors[3] = {1, 1, 1};
+  for (int i = 0; i < 3; ++i) {
+    if (group.schedules[i] >= 0)
+      factors[i] = evaluate_schedule(l.schedules + group.schedules[i], report.clock);
+  }
+  const double clip = factors[GroupRecord::kClip];
+  const GroupStep step = {.lr = group.lr.read() * factors[GroupRecord::kLr],
+                          .weight_decay = group.weight_decay * factors[GroupRecord::kWeightDecay],
+                          .clip_factor = group.max_grad_norm == kUnset
+                                             ? 1
+                                             : clip_factor(group.max_grad_norm * clip, total_norm(report)),
+                          .max_grad_norm_ratio = group.max_grad_norm_ratio * clip};
+  l.group_steps[index] = step;
+  if (l.progress->clock.updates == report.clock.updates) return;
+  rules::All::at(group.rule, [&]<class Rule>(Rule) {
+    Rule::advance(group.options.get<typename Rule::Options>(), step.lr, l.counters[index].values);
+  });
+}
+
+/// OLMo's clipping against a running average of the tensor's own norm. An average of 0 is one not yet set,
+/// and the very first gradient, which tends to be far larger than the rest, does not set it.
+SCHUSS_INLINE double clip_adaptively(const Launch& l, const TensorRecord& t, TensorStep& out) {
+  const double norm = sqrt(l.sum(column::kGrad + column::kSquares, t.id)) / l.report->loss_scale;
+  const double average = *t.norm_average == 0 ? norm : *t.norm_average;
+  const double factor = clip_factor(l.group_steps[t.group].max_grad_norm_ratio * average, norm);
+  const double beta = l.groups[t.group].grad_norm_beta;
+  out.norm_average = float(beta * average + (1 - beta) * factor * norm);
+  if (l.step->kind != StepRecord::kOperation && l.report->clock.updates > 0)
+    *t.norm_average = out.norm_average;
+  return factor;
+}
+
+/// Returns the tensor's clip factor, or kUnset if it is not clipped by a norm.
+SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
+  const StepRecord& step = *l.step;
+  const GroupRecord& group = l.groups[t.group];
+  TensorStep& out = l.tensor_steps[t.id];
+  if (t.restart) *t.step = 0;
+  if (t.norm_average != nullptr) out.norm_average = *t.norm_average;
+
+  const bool present = step.measured ? l.sum(column::kPresent, t.id) > 0 : t.has_grad;
+  // Earlier parts of a step cannot be taken back, so there each tensor is skipped on its own account.
+  const bool in_parts = step.kind == StepRecord::kFirstPart || step.kind == StepRecord::kNextPart;
+  const bool skipped = in_parts
+                           ? step.skip_nonfinite && !is_finite(l.sum(column::kGrad + column::kSquares, t.id))
+                           : l.report->skip != Skip::kNone;
+  out.active = step.needs_grad ? present && !skipped : *t.step > 0;
+  if (!out.active) return kUnset;
+
+  const bool adaptive = t.norm_average != nullptr && step.measured;
+  const double factor = adaptive ? clip_adaptively(l, t, out) : l.group_steps[t.group].clip_factor;
+  out.grad_scale = float((group.maximize ? -factor : factor) / l.report->loss_scale);
+  out.grad_limit =
+      group.max_grad_value == kUnset ? lane::bit_cast<float>(0x7f800000U) : float(group.max_grad_value);
+  if (step.kind != StepRecord::kOperation) *t.step += 1;
+  out.noise_key = formats::noise_key(group.seed + u64(l.pass), u32(t.id), u64(*t.step));
+  rules::All::at(group.rule, [&]<class Rule>(Rule) {
+    out.coefficients.set(Rule::prepare(group.options.get<typename Rule::Options>(), rule_step(l, t)));
+  });
+  return adaptive || group.max_grad_norm != kUnset ? factor : kUnset;
+}
+
+template <class Team>
+SCHUSS_INLINE void decide(const Launch& l, Team& team) {
+  if (!l.step->totalled) total(l, team);
+  if (team.rank == 0) judge(l);
+  team.sync();
+  if (l.step->kind != StepRecord::kNextPart) {
+    for (i32 i = team.rank; i < l.group_count; i += team.size) decide_group(l, i);
+  }
+  team.sync();
+  double clipped = 0;
+  double clippable = 0;
+  for (i32 i = team.rank; i < l.tensor_count; i += team.size) {
+    const double factor = decide_tensor(l, l.tensors[i]);
+    clippable += factor != kUnset ? 1 : 0;
+    clipped += factor != kUnset && factor < 1 ? 1 : 0;
+  }
+  clipped = team.sum(clipped);
+  clippable = team.sum(clippable);
+  if (team.rank != 0) return;
+  l.report->clipped += clipped;
+  l.report->clippable += clippable;
+}
+
+}  // namespace schuss

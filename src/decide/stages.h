@@ -1,0 +1,140 @@
+/// The small stages between sweeps. Each runs as some number of teams (see decide.h), and adds in an order
+/// that depends on nothing but the tensors' sizes.
+#pragma once
+
+#include "decide/decide.h"
+
+namespace schuss {
+
+enum class Stage : u8 { kFold, kFoldLines, kCombine, kTotal, kDecide, kSettle };
+constexpr int kStages = 6;
+
+/// Teams per job in kFoldLines.
+constexpr int kLineTeams = 16;
+
+/// From chunks to tensors. One team per job and column.
+template <class Team>
+SCHUSS_INLINE void fold(const Launch& l, i64 number, Team& team) {
+  const Job& job = l.jobs[number % l.job_count];
+  const TensorRecord& t = l.tensors[job.tensor];
+  int which = 0;
+  for (i64 before = number / l.job_count; (l.columns >> which & 1) == 0 || before-- > 0;) ++which;
+  const double* partials = &l.partial(which, job.first_chunk);
+  double value = column::neutral(which);
+  for (i64 i = team.rank; i < job.chunks; i += team.size) value = column::combine(which, value, partials[i]);
+  value = column::is_maximum(which) ? team.max(value) : team.sum(value);
+  if (team.rank != 0) return;
+  l.sum(which, t.id) = value;
+  if (which == column::kGrad) l.sum(column::kPresent, t.id) = t.has_grad ? 1 : 0;
+}
+
+/// From chunks to the rows and columns of the whole tensor. Those that lie on other ranks get zero.
+template <class Team>
+SCHUSS_INLINE void fold_lines(const Launch& l, i64 number, Team& team) {
+  const Job& job = l.jobs[number / kLineTeams];
+  const TensorRecord& t = l.tensors[job.tensor];
+  const i64 rows = t.whole.matrices * t.whole.rows;
+  for (i64 line = number % kLineTeams * team.size + team.rank; line < t.whole.lines();
+       line += kLineTeams * team.size) {
+    const bool is_row = line < rows;
+    const i64 index = is_row ? line : line - rows;
+    const i64 per_matrix = is_row ? t.whole.rows : t.whole.columns;
+    const i64 matrix = index / per_matrix - t.first.matrices;
+    const i64 local = index % per_matrix - (is_row ? t.first.rows : t.first.columns);
+    double sum = 0;
+    if (job.chunks > 0 && matrix >= 0 && matrix < t.local.matrices && local >= 0 &&
+        local < (is_row ? t.local.rows : t.local.columns)) {
+      const float* partials = l.line_partials + (is_row ? job.row_partial(matrix, local, 0)
+                                                        : job.column_partial(matrix, local, 0));
+      const i64 stride = t.local.matrices * (is_row ? t.local.rows : t.local.columns);
+      const i64 count = is_row ? job.strips() : job.bands();
+      for (i64 i = 0; i < count; ++i) sum += partials[i * stride];
+    }
+    l.line_totals()[t.lines + line] = sum;
+  }
+}
+
+/// From shards to whole tensors, in rank order, so that every rank gets the same bits. One team per job.
+template <class Team>
+SCHUSS_INLINE void combine(const Launch& l, i64 number, Team& team) {
+  const TensorRecord& t = l.tensors[l.jobs[number].tensor];
+  if ((t.sharded_over >> l.axis & 1) == 0) return;
+  const i64 lines = l.line_sums ? t.whole.lines() : 0;
+  for (i64 i = team.rank; i < column::kCount + lines; i += team.size) {
+    const bool is_line = i >= column::kCount;
+    if (!is_line && (l.columns >> i & 1) == 0) continue;
+    const int which = is_line ? column::kRuleSums : int(i);
+    double& sum = is_line ? l.line_totals()[t.lines + i - column::kCount] : l.sum(which, t.id);
+    const double* parts = l.gathered + (&sum - l.sums - l.gathered_first);
+    sum = column::neutral(which);
+    for (i32 rank = 0; rank < l.ranks; ++rank)
+      sum = column::combine(which, sum, parts[rank * l.gathered_count]);
+  }
+}
+
+template <class Rule, class Team>
+SCHUSS_INLINE void settle_lines(const Launch& l, const TensorRecord& t, const typename Rule::Coefficients& c,
+                                Team& team) {
+  const auto [matrices, rows, columns] = t.whole;
+  for (i64 matrix = 0; matrix < matrices; ++matrix) {
+    float* state = t.line_state[0] + matrix * rows;
+    i64 line = t.lines + matrix * rows;
+    double sum = 0;
+    for (i64 i = team.rank; i < rows; i += team.size) {
+      sum += state[i] = Rule::line(state[i], float(l.line_totals()[line + i] / double(columns)), c);
+    }
+    const auto mean = float(team.sum(sum) / double(rows));
+    for (i64 i = team.rank; i < rows; i += team.size)
+      l.line_factors[line + i] = Rule::row_factor(state[i], mean, c);
+
+    state = t.line_state[1] + matrix * columns;
+    line = t.lines + matrices * rows + matrix * columns;
+    for (i64 i = team.rank; i < columns; i += team.size) {
+      state[i] = Rule::line(state[i], float(l.line_totals()[line + i] / double(rows)), c);
+      l.line_factors[line + i] = Rule::column_factor(state[i], c);
+    }
+  }
+}
+
+/// Hands a pass's sums to the rule. One team per job.
+template <class Team>
+SCHUSS_INLINE void settle(const Launch& l, i64 number, Team& team) {
+  const TensorRecord& t = l.tensors[l.jobs[number].tensor];
+  const GroupRecord& group = l.groups[t.group];
+  TensorStep& step = l.tensor_steps[t.id];
+  if (!step.active || t.whole.elements() == 0) return;
+  rules::All::at(group.rule, [&]<class Rule>(Rule) {
+    auto coefficients = step.coefficients.get<typename Rule::Coefficients>();
+    if constexpr (Rule::kLines[0] != nullptr) {
+      if (l.line_sums) settle_lines<Rule>(l, t, coefficients, team);
+    }
+    team.sync();
+    if (team.rank != 0) return;
+    double sums[rules::kMaxSums] = {};
+    for (int i = 0; i < rules::kMaxSums; ++i) {
+      if ((l.columns >> (column::kRuleSums + i) & 1) != 0) sums[i] = l.sum(column::kRuleSums + i, t.id);
+    }
+    Rule::settle(coefficients, group.options.get<typename Rule::Options>(), rule_step(l, t), l.pass, sums);
+    step.coefficients.set(coefficients);
+  });
+}
+
+template <class Team>
+SCHUSS_INLINE void run_stage(Stage stage, const Launch& l, i64 number, Team& team) {
+  switch (stage) {
+    case Stage::kFold:
+      return fold(l, number, team);
+    case Stage::kFoldLines:
+      return fold_lines(l, number, team);
+    case Stage::kCombine:
+      return combine(l, number, team);
+    case Stage::kTotal:
+      return total(l, team);
+    case Stage::kDecide:
+      return decide(l, team);
+    case Stage::kSettle:
+      return settle(l, number, team);
+  }
+}
+
+}  // namespace schuss

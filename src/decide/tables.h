@@ -1,0 +1,300 @@
+/// The flat tables through which the host describes a step to a back end, and what a device keeps between
+/// stages. Every pointer in them is valid on that device.
+#pragma once
+
+#include "decide/clock.h"
+#include "decide/loss_scale.h"
+#include "decide/schedule.h"
+#include "decide/spikes.h"
+#include "formats/formats.h"
+#include "rules/rule.h"
+
+namespace schuss {
+
+using rules::kPlanes;
+
+/// Room for any rule's Options or Coefficients.
+template <int kBytes>
+struct alignas(8) Opaque {
+  unsigned char bytes[kBytes];
+
+  template <class T>
+  [[nodiscard]] SCHUSS_INLINE T get() const {
+    static_assert(sizeof(T) <= kBytes);
+    T value;
+    lane::copy_bytes<sizeof(T)>(&value, this);
+    return value;
+  }
+  template <class T>
+  SCHUSS_INLINE void set(const T& value) {
+    static_assert(sizeof(T) <= kBytes);
+    lane::copy_bytes<sizeof(T)>(this, &value);
+  }
+};
+
+/// A number that the host knows, or one that only the device does.
+struct Scalar {
+  double value = 0;
+  const void* address = nullptr;
+  enum Type : u8 { kFloat32, kBfloat16, kFloat16, kFloat64 } type = kFloat32;
+
+  [[nodiscard]] SCHUSS_INLINE double read() const {
+    if (address == nullptr) return value;
+    if (type == kFloat64) return *static_cast<const double*>(address);
+    if (type == kFloat32) return *static_cast<const float*>(address);
+    const formats::Coded<float> coded = {*static_cast<const u16*>(address)};
+    return type == kBfloat16 ? formats::Bf16::decode(coded, 0) : formats::Fp16::decode(coded, 0);
+  }
+};
+
+struct GroupRecord {
+  i32 rule = 0;
+  bool maximize = false;
+  Scalar lr;
+  double weight_decay = 0;
+  double max_grad_norm = kUnset, max_grad_norm_ratio = kUnset, max_grad_value = kUnset;
+  double grad_norm_beta = kUnset;
+  u64 seed = 0;
+  /// Where each schedule starts in the table of nodes, or -1.
+  enum Schedule : u8 { kLr, kWeightDecay, kClip };
+  i32 schedules[3] = {-1, -1, -1};
+  Opaque<96> options = {};
+};
+
+/// Elements counted as matrices of rows. A tensor whose structure does not matter is one long row.
+struct Extents {
+  i64 matrices, rows, columns;
+
+  [[nodiscard]] SCHUSS_INLINE i64 elements() const { return matrices * rows * columns; }
+  [[nodiscard]] SCHUSS_INLINE i64 lines() const { return matrices * (rows + columns); }
+};
+
+struct Plane {
+  void* words;
+  void* extra;  ///< The codec's second tensor, or its block scales.
+};
+
+struct TensorRecord {
+  Plane planes[kPlanes];
+  const void* grad;
+  float* step;
+  float* norm_average;   ///< Only under adaptive clipping.
+  float* line_state[2];  ///< Rows and columns of the whole tensor; only if factored.
+  Extents local, whole, first;
+  i64 lines;  ///< Where its row sums, then column sums, start among all line sums; likewise its factors.
+  i32 id, group;
+  u32 sharded_over;  ///< One bit per mesh axis.
+  bool has_grad;
+  bool counted;  ///< In the global norm; false for a copy that another rank counts.
+  bool restart;  ///< Its moments are new, so its count starts again.
+};
+
+/// A rectangle of one matrix: the unit of work of a CPU thread or a CUDA block.
+struct Chunk {
+  i64 matrix, band, strip;
+  i64 row, rows, column, columns;
+};
+
+/// One tensor's part in a sweep. Chunks are cut by size alone, so sums do not depend on who runs them.
+struct Job {
+  Extents extents;
+  i64 band_rows, strip_columns;
+  i64 first_chunk, chunks;
+  i64 line_partials;
+  i32 tensor;
+
+  [[nodiscard]] SCHUSS_INLINE i64 bands() const { return ceil_div(extents.rows, band_rows); }
+  [[nodiscard]] SCHUSS_INLINE i64 strips() const { return ceil_div(extents.columns, strip_columns); }
+
+  [[nodiscard]] SCHUSS_INLINE Chunk chunk(i64 number) const {
+    Chunk c = {.strip = number - first_chunk};
+    if (extents.matrices * extents.rows > 1) {
+      const i64 band = c.strip / strips();
+      c = {.matrix = band / bands(), .band = band % bands(), .strip = c.strip % strips()};
+    }
+    c.row = c.band * band_rows;
+    c.rows = lesser(band_rows, extents.rows - c.row);
+    c.column = c.strip * strip_columns;
+    c.columns = lesser(strip_columns, extents.columns - c.column);
+    return c;
+  }
+
+  /// Each strip has a partial sum of every row, and each band of every column.
+  [[nodiscard]] SCHUSS_INLINE i64 row_partial(i64 matrix, i64 row, i64 strip) const {
+    return line_partials + (strip * extents.matrices + matrix) * extents.rows + row;
+  }
+  [[nodiscard]] SCHUSS_INLINE i64 column_partial(i64 matrix, i64 column, i64 band) const {
+    return row_partial(0, 0, strips()) + (band * extents.matrices + matrix) * extents.columns + column;
+  }
+};
+
+/// Up to kBlock neighbours in one row: what is decoded, updated and encoded at a time.
+struct Tile {
+  i64 offset;  ///< Of its first element in memory.
+  i64 block;   ///< Of its scale in memory.
+  i64 row_line, column_line;
+  u32 position;  ///< Of its first element in the whole tensor, as far as rounding noise needs it.
+
+  SCHUSS_INLINE static Tile at(const TensorRecord& t, i64 matrix, i64 row, i64 column) {
+    const i64 local_row = matrix * t.local.rows + row;
+    const i64 whole_matrix = t.first.matrices + matrix;
+    const i64 whole_row = whole_matrix * t.whole.rows + t.first.rows + row;
+    const i64 whole_column = t.first.columns + column;
+    return {.offset = local_row * t.local.columns + column,
+            .block = local_row * ceil_div(t.local.columns, formats::kBlock) + column / formats::kBlock,
+            .row_line = t.lines + whole_row,
+            .column_line =
+                t.lines + t.whole.matrices * t.whole.rows + whole_matrix * t.whole.columns + whole_column,
+            .position = u32(whole_row * t.whole.columns + whole_column)};
+  }
+};
+
+/// The statistics of a tensor, or of a chunk of one, are a row of doubles with these columns. What one
+/// stage gathers is adjacent, so that it crosses ranks in one piece.
+namespace column {
+
+/// A summary has four. Least and most are magnitudes, and least is negated so that both combine by maximum.
+constexpr int kSquares = 0, kSum = 1, kLeast = 2, kMost = 3;
+
+constexpr int kPresent = 0;
+constexpr int kGrad = 1;
+constexpr int kZeros = 5;
+SCHUSS_INLINE constexpr int of_plane(int plane) { return 6 + 4 * plane; }
+constexpr int kRuleSums = 6 + 4 * kPlanes;
+constexpr int kCount = kRuleSums + rules::kMaxSums;
+
+SCHUSS_INLINE constexpr bool is_maximum(int column) {
+  if (column < kZeros) return column >= kGrad + kLeast;
+  return column > kZeros && column < kRuleSums && (column - of_plane(0)) % 4 >= kLeast;
+}
+SCHUSS_INLINE constexpr double neutral(int column) { return is_maximum(column) ? -kHuge : 0; }
+SCHUSS_INLINE constexpr double combine(int column, double a, double b) {
+  return is_maximum(column) ? greater(a, b) : a + b;
+}
+
+}  // namespace column
+
+/// What `decide` tells the update sweep about one tensor.
+struct TensorStep {
+  Opaque<64> coefficients;
+  float grad_scale;  ///< Unscales, clips and negates in one multiplication.
+  float grad_limit;
+  u32 noise_key;
+  float norm_average;
+  bool active;
+};
+
+struct GroupStep {
+  double lr, weight_decay, clip_factor, max_grad_norm_ratio;
+};
+
+/// The gradients of all tensors on a device, or later on all devices and ranks.
+struct Totals {
+  double squares, zeros;
+  double nonfinite;        ///< How many tensors.
+  double first_nonfinite;  ///< The least id among those in this process, or kHuge.
+
+  SCHUSS_INLINE void add(const Totals& other) {
+    squares += other.squares;
+    zeros += other.zeros;
+    nonfinite += other.nonfinite;
+  }
+};
+
+enum class Skip : u8 { kNone, kGradient, kLoss, kSpike };
+
+struct Report {
+  Totals totals;
+  Clock clock;
+  double loss_scale;
+  double squares, zeros, clipped, clippable;  ///< Added up over the parts of a step.
+  Skip skip;
+};
+
+/// What outlives a step, apart from the parameters' own state.
+struct Progress {
+  Clock clock;
+  i64 skips;
+  LossScale loss_scale;
+  History losses, norms;
+};
+
+struct Counters {
+  double values[rules::kMaxCounters];
+};
+
+/// The latest skip, in one word, so that the host can read it at any moment without waiting for the device.
+struct Notice {
+  static constexpr u32 kElsewhere = (1U << 30) - 1;
+
+  u32 skips;
+  Skip reason;
+  u32 parameter;
+
+  [[nodiscard]] SCHUSS_INLINE u64 pack() const { return u64(skips) << 32 | u64(reason) << 30 | parameter; }
+  SCHUSS_INLINE static Notice unpack(u64 word) {
+    return {u32(word >> 32), Skip(word >> 30 & 3), u32(word) & kElsewhere};
+  }
+};
+
+/// What holds for a whole step.
+struct StepRecord {
+  /// A step may come in parts, each with some of the tensors. An operation is any pass but a step's.
+  enum Kind : u8 { kWhole, kFirstPart, kNextPart, kOperation } kind = kWhole;
+  bool measured = false, metrics = false, skip_nonfinite = false;
+  bool totalled = false;  ///< Report::totals is filled in already.
+  bool has_loss = false;
+  bool needs_grad = true;
+  double skip_sigma = kUnset;
+  i64 skip_window = 0;
+  i64 tokens = 0;
+  Scalar loss;
+  LossScaleOptions loss_scale;
+};
+
+/// The one argument of every kernel.
+struct Launch {
+  const StepRecord* step;
+  const GroupRecord* groups;
+  const ScheduleNode* schedules;
+  const TensorRecord* tensors;
+  const Job* jobs;
+
+  Progress* progress;
+  Counters* counters;
+  volatile u64* notice;
+
+  Report* report;
+  GroupStep* group_steps;
+  TensorStep* tensor_steps;  ///< By id.
+  double* sums;              ///< Column after column, by id; then the line sums.
+  float* line_factors;
+  double* partials;  ///< Column after column, for those in `columns`, by chunk.
+  float* line_partials;
+  const double* gathered;  ///< From each rank in turn, `gathered_count` doubles.
+
+  i64 ids, chunks, gathered_first, gathered_count;
+  i32 group_count, tensor_count, job_count;
+  i32 pass, axis, ranks;
+  u32 columns;
+  bool line_sums;
+
+  [[nodiscard]] SCHUSS_INLINE double& sum(int column, i64 id) const { return sums[column * ids + id]; }
+  [[nodiscard]] SCHUSS_INLINE double* line_totals() const { return sums + column::kCount * ids; }
+
+  [[nodiscard]] SCHUSS_INLINE double& partial(int column, i64 chunk) const {
+    return partials[count_bits(columns & ((1U << column) - 1)) * chunks + chunk];
+  }
+
+  /// The last job that starts at or before the chunk, which passes over jobs without chunks.
+  [[nodiscard]] SCHUSS_INLINE const Job& job_of(i64 chunk) const {
+    i32 low = 0;
+    for (i32 high = job_count; high - low > 1;) {
+      const i32 middle = low + (high - low) / 2;
+      (jobs[middle].first_chunk <= chunk ? low : high) = middle;
+    }
+    return jobs[low];
+  }
+};
+
+}  // namespace schuss

@@ -1,0 +1,32 @@
+/// The names that configs use, each with the defaults and the decay mode of the class that it stands for.
+#include "recipe/rule_table.h"
+
+namespace schuss {
+
+std::span<const Alias> aliases() {
+  static const Dict::Entry kDecoupled = {"decoupled_weight_decay", true};
+  static const Dict kIpexLamb = {{"eps", 1e-8}, {"weight_decay", 0}, {"use_nvlamb", true}};
+  static const Alias kAliases[] = {
+      {"adamw", "adam", {kDecoupled, {"weight_decay", 0.01}}},
+      {"apex.adam", "adam", {kDecoupled}},
+      {"adam8bit", "adam", {kDecoupled, {"state_dtype", "int8"}}},
+      {"skip_step_adamw", "adam", {kDecoupled, {"weight_decay", 0.01}, {"skip_sigma", 6.0}}},
+      {"apex.sgd", "sgd", {}},
+      {"lionw", "lion", {}},
+      {"skip_step_lion", "lion", {{"skip_sigma", 6.0}}},
+      {"apex.lamb", "lamb", {{"max_grad_norm", 1.0}}},
+      {"ipex.lamb", "lamb", kIpexLamb},
+      {"ipex.fusedlamb", "lamb", kIpexLamb},
+      {"ds.fusedlamb",
+       "lamb",
+       {{"eps", 1e-8},
+        {"weight_decay", 0},
+        {"use_nvlamb", true},
+        {"min_coeff", 0.01},
+        {"max_coeff", 10},
+        {"correction_outside", true}}},
+  };
+  return kAliases;
+}
+
+}  // namespace schuss

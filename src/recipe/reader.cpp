@@ -1,0 +1,70 @@
+#include "recipe/reader.h"
+
+namespace schuss {
+namespace {
+
+Range range_of(rules::Bound bound) {
+  using rules::Bound;
+  switch (bound) {
+    case Bound::kNonNegative:
+      return {.low = 0};
+    case Bound::kPositive:
+      return {.low = 0, .open_low = true};
+    case Bound::kNonPositive:
+      return {.high = 0};
+    case Bound::kBelowOne:
+      return {.low = 0, .high = 1, .open_high = true};
+    case Bound::kUpToOne:
+      return {.low = 0, .high = 1};
+    case Bound::kInsideOne:
+      return {.low = 0, .high = 1, .open_low = true, .open_high = true};
+    default:
+      return {};
+  }
+}
+
+}  // namespace
+
+const Value* Reader::find(std::string_view key) const {
+  const Value* value = given_.find(key);
+  return value != nullptr ? value : preset_.find(key);
+}
+
+void Reader::keep(std::string_view key, const Value& value) {
+  if (record_ != nullptr) (*record_)[key] = value;
+}
+
+void Reader::number(std::string_view key, double& value, rules::Bound bound) {
+  if (const Value* given = find(key)) value = read_number(key, *given, range_of(bound));
+  keep(key, value);
+}
+
+void Reader::optional(std::string_view key, double& value, rules::Bound bound) {
+  if (const Value* given = find(key)) {
+    value = given->is_none() ? kUnset : read_number(key, *given, range_of(bound));
+  }
+  keep(key, value == kUnset ? Value() : Value(value));
+}
+
+void Reader::pair(std::string_view key, double (&values)[2], rules::Bound bound) {
+  if (const Value* given = find(key)) {
+    const auto* list = given->get_if<List>();
+    if (list == nullptr || list->size() != 2) {
+      throw Error("'" + std::string(key) + "' must be a list of two numbers, but is " + given->repr() + ".");
+    }
+    for (int i = 0; i < 2; ++i) values[i] = read_number(key, (*list)[i], range_of(bound));
+  }
+  if (record_ != nullptr) keep(key, List{values[0], values[1]});
+}
+
+void Reader::count(std::string_view key, i64& value, Range range) {
+  if (const Value* given = find(key)) value = read_count(key, *given, range);
+  keep(key, value);
+}
+
+void Reader::flag(std::string_view key, bool& value) {
+  if (const Value* given = find(key)) value = read_flag(key, *given);
+  keep(key, value);
+}
+
+}  // namespace schuss

@@ -1,0 +1,82 @@
+#include "recipe/rule_table.h"
+
+#include <algorithm>
+
+#include "rules/rules.h"
+#include "schuss/options.h"
+
+namespace schuss {
+namespace {
+
+std::span<const char* const> until_null(std::span<const char* const> names) {
+  return {names.begin(), std::find(names.begin(), names.end(), nullptr)};
+}
+
+template <class Rule>
+RuleInfo describe_rule(int id) {
+  using Own = typename Rule::Options;
+  RuleInfo info = {
+      .id = id,
+      .name = Rule::kName,
+      .lr = Rule::kLr,
+      .weight_decay = Rule::kWeightDecay,
+      .fields = Rule::kFields,
+      .counters = until_null(Rule::kCounters),
+      .lines = until_null(Rule::kLines),
+      .metric_name = Rule::kMetric,
+      .read =
+          [](Reader& reader) {
+            Own options;
+            options.describe(reader);
+            if (const char* conflict = Rule::conflict(options)) throw Error(conflict);
+            RuleOptions opaque = {};
+            opaque.set(options);
+            return opaque;
+          },
+      .excuse = [](const RuleOptions& o, int pass) { return Rule::excuse(o.get<Own>(), pass); },
+      .sets_rate = [](const RuleOptions& o) { return Rule::sets_rate(o.get<Own>()); },
+      .unused = [](const RuleOptions& o, bool factored) { return Rule::unused(o.get<Own>(), factored); },
+      .metric = Rule::metric};
+  for (const rules::Field& field : info.fields)
+    info.scale_names.push_back(std::string(field.name) + "_scale");
+  Rule::Passes::each([&]<class Pass>(Pass, int) { info.passes.push_back(Pass::kAccess); });
+  return info;
+}
+
+const std::vector<RuleInfo>& rule_infos() {
+  static const std::vector<RuleInfo> infos = [] {
+    std::vector<RuleInfo> all;
+    rules::All::each([&]<class Rule>(Rule, int id) { all.push_back(describe_rule<Rule>(id)); });
+    return all;
+  }();
+  return infos;
+}
+
+}  // namespace
+
+std::span<const NamedRule> named_rules() {
+  static const std::vector<NamedRule> names = [] {
+    std::vector<NamedRule> all;
+    for (const RuleInfo& rule : rule_infos()) {
+      all.push_back({rule.name, &rule});
+      for (const Alias& alias : aliases()) {
+        if (alias.rule == rule.name) all.push_back({alias.name, &rule, alias.preset});
+      }
+    }
+    return all;
+  }();
+  return names;
+}
+
+std::vector<std::string_view> rule_names() {
+  std::vector<std::string_view> names;
+  for (const NamedRule& rule : named_rules()) names.push_back(rule.name);
+  return names;
+}
+
+const NamedRule& find_rule(const Value& name) {
+  static const std::vector<std::string_view> names = rule_names();
+  return named_rules()[read_choice("rule", name, names)];
+}
+
+}  // namespace schuss

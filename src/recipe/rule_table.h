@@ -1,0 +1,52 @@
+/// The rules as the host sees them: their declarations as data, under every name that they go by.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "decide/tables.h"
+#include "recipe/reader.h"
+
+namespace schuss {
+
+using RuleOptions = decltype(GroupRecord::options);
+
+struct RuleInfo {
+  int id;  ///< Its position in rules::All.
+  const char* name;
+  double lr, weight_decay;
+  std::span<const rules::Field> fields;
+  std::vector<std::string> scale_names;  ///< Of each field's block scales.
+  std::span<const char*const> counters, lines;
+  std::vector<rules::Access> passes;
+  const char* metric_name;
+
+  /// Throws Error for options that exclude each other.
+  RuleOptions (*read)(Reader&);
+  const char* (*excuse)(const RuleOptions&, int pass);
+  bool (*sets_rate)(const RuleOptions&);
+  u32 (*unused)(const RuleOptions&, bool factored);
+  double (*metric)(const double* sums);
+};
+
+/// A name for a rule with other defaults.
+struct Alias {
+  std::string_view name, rule;
+  Dict preset;
+};
+
+std::span<const Alias> aliases();
+
+struct NamedRule {
+  std::string_view name;
+  const RuleInfo* rule;
+  Dict preset;
+};
+
+std::span<const NamedRule> named_rules();
+/// Throws Error, with a suggestion, unless `name` is a rule's in some letter case.
+const NamedRule& find_rule(const Value& name);
+
+}  // namespace schuss

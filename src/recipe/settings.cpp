@@ -1,0 +1,275 @@
+#include "recipe/settings.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "recipe/fields.h"
+#include "recipe/schedule.h"
+
+namespace schuss {
+namespace {
+
+using rules::Bound;
+
+constexpr std::string_view kSharedKeys[] = {"skip_nonfinite", "skip_sigma",    "skip_window",
+                                            "loss_scale",     "metrics_every", "capturable"};
+
+/// Options of other optimizers that change the arithmetic, and that no rule here has.
+constexpr std::string_view kUnsupported[] = {"selective_updates", "cautious_wd", "differentiable",
+                                             "wd_after_momentum", "inner_momentum"};
+
+Value read_loss_scale(const Value& value, LossScaleOptions& o) {
+  constexpr Range kScale = {.low = 0x1p-126, .high = 0x1p127};
+  const auto* text = value.get_if<std::string>();
+  const bool by_name = text != nullptr && lowercase(*text) == "dynamic";
+  if (!by_name && value.get_if<Dict>() == nullptr) {
+    try {
+      o.initial = static_cast<float>(read_number("loss_scale", value, kScale));
+    } catch (const Error&) {
+      throw Error("'loss_scale' must be a positive number, 'dynamic' or a dictionary, but is " +
+                  value.repr() + ". None turns it off.");
+    }
+    return o.initial;
+  }
+  const Value definition = by_name ? Value(Dict()) : value;
+  Fields fields("loss_scale", definition);
+  fields.allow_only({"style", "initial", "window", "hysteresis", "consecutive_hysteresis", "min", "max"});
+  constexpr LossScaleOptions kStyles[] = {
+      {.dynamic = true, .initial = 0x1p32, .min = 1, .window = 1000, .hysteresis = 2},
+      {.dynamic = true, .initial = 0x1p16, .min = 0, .window = 2000, .hysteresis = 1},
+      {.dynamic = true, .initial = 0x1p16, .min = 1, .window = 1000, .hysteresis = 2, .lag = 1}};
+  o = kStyles[fields.choice("style", {"megatron", "torch", "deepspeed"})];
+  o.window = fields.count("window", {.low = 1}).value_or(o.window);
+  o.hysteresis = fields.count("hysteresis", {.low = 1}).value_or(o.hysteresis);
+  o.consecutive_hysteresis = fields.flag("consecutive_hysteresis", false);
+  o.min = fields.number("min", {.low = 0}).value_or(o.min);
+  o.max = fields.number("max", kScale).value_or(o.max);
+  o.initial = fields.number("initial", kScale).value_or(lesser(o.initial, o.max));
+  if (o.initial < o.min || o.initial > o.max) {
+    throw Error("'loss_scale' starts at " + Value(o.initial).repr() +
+                ", outside its 'min' and 'max'. Set 'initial' between them.");
+  }
+  return by_name ? Value("dynamic") : Value(fields.checked());
+}
+
+void read_threshold(Reader& option, std::string_view key, double& threshold) {
+  option.custom(key, [&](const Value& value) -> Value {
+    // An infinite threshold is the usual way to have the norm reported without clipping.
+    if (value == Value(HUGE_VAL)) return threshold = HUGE_VAL;
+    try {
+      return threshold = read_number(key, value, {.low = 0, .open_low = true});
+    } catch (const Error& error) {
+      throw Error(error.what() + std::string(" None turns it off."));
+    }
+  });
+}
+
+Value read_fixed_fields(const Value& value, const NamedRule& rule) {
+  Names known;
+  for (const Options* options : {&rule_defaults(rule.name), &engine_defaults()}) {
+    for (const auto& entry : *options) known.emplace_back(entry.first);
+  }
+  known.emplace_back("initial_lr");
+  List keys;
+  const auto* list = value.get_if<List>();
+  for (const Value& key : list != nullptr ? *list : List{value}) {
+    keys.emplace_back(std::string(known[read_choice("fixed_fields", key, known)]));
+  }
+  return keys;
+}
+
+void describe_rule(Reader& option, const RuleInfo& rule, GroupRecord& record) {
+  record.rule = rule.id;
+  record.lr.value = rule.lr;
+  record.weight_decay = rule.weight_decay;
+  if (rule.lr == kUnset) {
+    option.optional("lr", record.lr.value, Bound::kNonNegative);
+  } else {
+    option.number("lr", record.lr.value, Bound::kNonNegative);
+  }
+  option.number("weight_decay", record.weight_decay, Bound::kNonNegative);
+  record.options = rule.read(option);
+}
+
+void describe_engine(Reader& option, Settings& s) {
+  GroupRecord& record = s.record;
+  option.flag("maximize", record.maximize);
+  read_threshold(option, "max_grad_norm", record.max_grad_norm);
+  read_threshold(option, "max_grad_norm_ratio", record.max_grad_norm_ratio);
+  option.optional("grad_norm_beta", record.grad_norm_beta, Bound::kUpToOne);
+  read_threshold(option, "max_grad_value", record.max_grad_value);
+
+  constexpr std::string_view kSchedules[] = {"schedule", "weight_decay_schedule", "clip_schedule"};
+  for (int i = 0; i < 3; ++i) {
+    option.custom(kSchedules[i], [&](const Value& value) {
+      s.schedules[i] = compile_schedule(kSchedules[i], value);
+      return checked_schedule(kSchedules[i], value);
+    });
+  }
+
+  constexpr std::string_view kMasters[] = {"auto", "split", "split8", "fp32", "stochastic", "none"};
+  constexpr std::string_view kStateTypes[] = {"fp32", "bf16", "int8"};
+  option.choice("master", s.master, kMasters);
+  option.choice("state_dtype", s.state_dtype, kStateTypes);
+  i64 seed = 0;
+  option.count("seed", seed);
+  record.seed = seed;
+
+  SharedSettings().describe(option);
+  option.custom(
+      "fixed_fields", [&](const Value& value) { return read_fixed_fields(value, *s.named); }, List());
+  for (const char* key : {"main_grad", "shard", "offload", "in_backward"}) {
+    bool on = false;
+    option.flag(key, on);
+    if (on) s.host_option = key;
+  }
+}
+
+void check_keys(const Options& options, const NamedRule& rule) {
+  const Options& own = rule_defaults(rule.name);
+  for (const auto& [key, value] : options) {
+    if (key == "rule" || own.find(key) != nullptr || engine_defaults().find(key) != nullptr) continue;
+    if (std::ranges::find(kUnsupported, key) != std::end(kUnsupported)) {
+      if (value == Value(false) || value == Value(0) || value == Value(0.0)) continue;
+      throw Error("'" + key + "' is not supported. Remove it, or use an optimizer that has it.");
+    }
+    Names known;
+    for (const Options* defaults : {&own, &engine_defaults()}) {
+      for (const auto& entry : *defaults) known.emplace_back(entry.first);
+    }
+    throw Error("'" + key + "' is not an option of the rule '" + std::string(rule.name) + "'. " +
+                suggestion(key, known));
+  }
+}
+
+/// OLMo's choice: the larger of the rule's betas.
+double default_norm_beta(const Options& options, const NamedRule& rule) {
+  const Value* betas = Reader(options, rule_defaults(rule.name)).find("betas");
+  if (betas == nullptr) return 0.95;
+  double beta = 0;
+  for (const Value& value : *betas->get_if<List>()) beta = greater(beta, read_number("betas", value));
+  return beta;
+}
+
+}  // namespace
+
+void SharedSettings::describe(Reader& option) {
+  option.custom("skip_nonfinite", [&](const Value& value) {
+    skip_stated = true;
+    return Value(skip_nonfinite = read_flag("skip_nonfinite", value));
+  });
+  option.optional("skip_sigma", skip_sigma, Bound::kPositive);
+  option.count("skip_window", skip_window, {.low = 2, .high = History::kMaxWindow});
+  option.custom("loss_scale", [&](const Value& value) {
+    scales_loss = true;
+    return read_loss_scale(value, loss_scale);
+  });
+  option.count("metrics_every", metrics_every);
+  option.flag("capturable", capturable);
+  if (skip_stated && !skip_nonfinite && (loss_scale.dynamic || skip_sigma != kUnset)) {
+    throw Error(
+        "a dynamic 'loss_scale' and 'skip_sigma' both have to skip non-finite gradients. Leave "
+        "'skip_nonfinite' out.");
+  }
+  if (capturable && metrics_every > 1) {
+    throw Error(
+        "a captured step cannot gather metrics on some replays only. With 'capturable', set "
+        "'metrics_every' to 0 or 1.");
+  }
+}
+
+Settings::Settings(const Options& options, Dict* values)
+    : named(&find_rule(options.at("rule"))), rule(named->rule) {
+  check_keys(options, *named);
+  Reader option(options, named->preset, values);
+  describe_rule(option, *rule, record);
+  describe_engine(option, *this);
+
+  if (rule->sets_rate(record.options)) {
+    record.lr.value = 1;
+  } else if (record.lr.value == kUnset) {
+    throw Error("'lr' is None, but with these options the rule does not pick a rate. Give 'lr' a value.");
+  }
+  if (record.max_grad_value != kUnset && clips_by_norm()) {
+    throw Error(
+        "'max_grad_value' excludes 'max_grad_norm' and 'max_grad_norm_ratio'. Clip by value or by norm.");
+  }
+  if (record.max_grad_norm_ratio != kUnset && record.grad_norm_beta == kUnset) {
+    record.grad_norm_beta = default_norm_beta(options, *named);
+  }
+  for (const std::string_view key : kSharedKeys) {
+    const Value* value = option.find(key);
+    if (value != nullptr && !value->is_none()) shared[key] = *value;
+  }
+}
+
+SharedSettings shared_settings(std::span<const Settings* const> groups) {
+  Dict stated;
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    for (const auto& [key, value] : groups[i]->shared) {
+      Value& known = stated[key];
+      if (known.is_none()) known = value;
+      if (known == value || known.repr() == value.repr()) continue;
+      throw Error("'" + key + "' holds for the whole optimizer, but is " + value.repr() + " in group " +
+                  std::to_string(i) + " and " + known.repr() +
+                  " in an earlier one. Give all groups one value.");
+    }
+  }
+  const Dict none;
+  Reader option(stated, none);
+  SharedSettings shared;
+  shared.describe(option);
+  return shared;
+}
+
+const Options& rule_defaults(std::string_view rule) {
+  static const std::vector<Options> defaults = [] {
+    std::vector<Options> all;
+    for (const NamedRule& named : named_rules()) {
+      Options& values = all.emplace_back();
+      Reader option(named.preset, named.preset, &values);
+      GroupRecord record;
+      describe_rule(option, *named.rule, record);
+      for (const auto& [key, value] : named.preset) {
+        if (values.find(key) == nullptr) values[key] = value;
+      }
+    }
+    return all;
+  }();
+  return defaults[&find_rule(std::string(rule)) - named_rules().data()];
+}
+
+const Options& engine_defaults() {
+  static const Options defaults = [] {
+    const Dict none;
+    Options values;
+    Reader option(none, none, &values);
+    Settings settings;
+    describe_engine(option, settings);
+    return values;
+  }();
+  return defaults;
+}
+
+bool is_option(std::string_view rule, std::string_view key) {
+  return rule_defaults(rule).find(key) != nullptr || engine_defaults().find(key) != nullptr ||
+         std::ranges::find(kUnsupported, key) != std::end(kUnsupported);
+}
+
+Options checked_options(const Options& options) {
+  Dict values;
+  const Settings settings(options, &values);
+  // Checked here and not at each step, since schedulers write a rate into every group.
+  if (settings.rule->sets_rate(settings.record.options) && !values.at("lr").is_none()) {
+    throw Error(
+        "'lr' is given, but 'relative_step' picks the rate. Set 'relative_step' to false, or 'lr' to None.");
+  }
+  values["rule"] = std::string(settings.named->name);
+  Options checked;
+  for (const auto& entry : options) {
+    if (const Value* value = values.find(entry.first)) checked[entry.first] = *value;
+  }
+  return checked;
+}
+
+}  // namespace schuss

@@ -1,0 +1,52 @@
+/// Options, read and checked.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "recipe/rule_table.h"
+#include "schuss/options.h"
+
+namespace schuss {
+
+/// The options that hold for a whole optimizer. Groups that state one have to agree on it.
+struct SharedSettings {
+  bool skip_stated = false, skip_nonfinite = false;
+  double skip_sigma = kUnset;
+  i64 skip_window = 128;
+  bool scales_loss = false;
+  LossScaleOptions loss_scale;
+  i64 metrics_every = 0;
+  bool capturable = false;
+
+  void describe(Reader& option);
+};
+
+/// One group's options.
+struct Settings {
+  enum Master : u8 { kAuto, kSplit, kSplit8, kFp32Master, kStochastic, kNoMaster };
+  enum StateType : u8 { kFp32State, kBf16State, kInt8State };
+
+  Settings() = default;
+  /// Throws Error for a bad value or an unknown key. `values`, if any,
+  /// receives the clean value of every option, given or not.
+  explicit Settings(const Options& options, Dict* values = nullptr);
+
+  [[nodiscard]] bool clips_by_norm() const {
+    return record.max_grad_norm != kUnset || record.max_grad_norm_ratio != kUnset;
+  }
+
+  const NamedRule* named = nullptr;
+  const RuleInfo* rule = nullptr;
+  GroupRecord record;
+  std::vector<ScheduleNode> schedules[3];
+  Master master = kAuto;
+  StateType state_dtype = kFp32State;
+  Dict shared;                        ///< What the group states of SharedSettings.
+  const char* host_option = nullptr;  ///< One that is on, of those that the Python front end carries out.
+};
+
+/// Throws Error if two groups disagree.
+SharedSettings shared_settings(std::span<const Settings* const> groups);
+
+}  // namespace schuss

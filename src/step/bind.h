@@ -1,0 +1,62 @@
+/// From the caller's parameters to checked records.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "decide/variant.h"
+#include "recipe/layout.h"
+#include "schuss/optimizer.h"
+
+namespace schuss {
+
+/// The sweeps of one operation, in order.
+using Sweeps = std::vector<Variant>;
+
+/// What is the same for tensors that share their kernels.
+struct Kind {
+  const RuleInfo* rule;
+  u32 unused, stored;
+  bool factored;
+  formats::Format grad;
+  formats::Format planes[kPlanes];
+
+  static Kind of(const Layout& layout, DType grad);
+  bool operator==(const Kind&) const = default;
+
+  [[nodiscard]] Variant measure(bool metrics) const;
+  [[nodiscard]] Sweeps sweeps(std::string_view operation, bool metrics) const;
+};
+
+/// A parameter that takes part in the step.
+struct Bound {
+  TensorRecord record;
+  Device device;
+  std::size_t kind;
+};
+
+struct Binding {
+  std::vector<Bound> tensors;
+  std::vector<Kind> kinds;
+};
+
+struct BindRequest {
+  std::span<const Settings* const> groups;
+  std::span<const Parameter> parameters;
+  const std::vector<bool>& group_takes_part;
+  bool needs_grad;
+  std::size_t axes;
+};
+
+/// Checks the parameters' own tensors.
+void check_parameters(const BindRequest& request);
+/// Finds and checks their state, and creates what is missing if `may_create`.
+void bind(const BindRequest& request, Allocator& allocator, bool may_create, Binding& out);
+
+/// Whether the parameter has anything to do in this operation.
+bool takes_part(const BindRequest& request, const Parameter& parameter);
+/// The parameter as messages name it.
+std::string describe_parameter(std::string_view name, std::size_t id);
+
+}  // namespace schuss

@@ -1,0 +1,133 @@
+/// The inside of an Optimizer. begin.cpp sets a step up, stages.cpp runs it, metrics.cpp reports on it, and
+/// progress.cpp saves what outlives it.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "schuss/optimizer.h"
+#include "step/bind.h"
+#include "step/partition.h"
+
+namespace schuss {
+
+class Optimizer::Engine {
+ public:
+  explicit Engine(Allocator& allocator) : allocator_(allocator) {}
+
+  void begin(std::span<const Group> groups, std::span<const Parameter> parameters, const StepInputs& inputs);
+  void allocate(std::span<const Group> groups, std::span<const Parameter> parameters);
+
+  /// Without `ids`, for every tensor that has not been through the stage. They only queue; `submit` runs.
+  using Ids = std::optional<std::span<const std::size_t>>;
+  void measure(Ids ids);
+  void reduce();
+  void decide();
+  void update(Ids ids);
+  void submit();
+
+  Metrics metrics();
+  std::optional<std::string> take_warning();
+
+  TensorView loss_scale(std::span<const Group> groups);
+  Dict progress(std::span<const Group> groups);
+  void restore(std::span<const Group> groups, const Dict& progress);
+
+ private:
+  /// A tensor of the step in progress.
+  struct Member {
+    std::size_t partition;  ///< In `active_`.
+    i32 record;
+    std::size_t kind;
+    bool measured = false, updated = false;
+  };
+
+  /// The tensors of one partition that share a kernel.
+  struct Batch {
+    Partition* partition;
+    Variant variant;
+    bool line_sums;
+    u32 columns;
+    std::vector<i32> records;
+    Partition::Jobs jobs = {};
+    bool sharded = false;
+  };
+
+  /// A tensor that the last step gathered metrics on.
+  struct Reported {
+    std::size_t id;
+    Partition* partition;
+    const RuleInfo* rule;
+    u32 planes;
+    double elements;
+    bool adaptive;
+  };
+
+  struct CachedGroup {
+    Options options;
+    Settings settings;
+  };
+
+  enum class Next : u8 { kNothing, kReduce, kDecide, kUpdate };
+
+  void read_groups(std::span<const Group> groups);
+  std::vector<bool> groups_taking_part(const StepInputs& inputs, StepRecord& step);
+  void describe_step(const StepInputs& inputs, const std::vector<bool>& taking_part, StepRecord& step) const;
+  void choose_partitions(const BindRequest& request, const StepInputs& inputs);
+  bool check_capture();
+  void distribute(StepTables& tables, std::span<const Group> groups, const StepInputs& inputs);
+  Scalar scalar(const TensorView& tensor, const char* what, Partition& reader);
+
+  Partition& partition(Device device);
+  /// The partition whose ledger is current.
+  Partition& leader();
+  /// All whose ledger is current, set to work on the streams that the host uses now.
+  std::vector<Partition*> on_current_streams();
+  /// Makes the ledger current on `partitions`, with room for every group.
+  void share_ledger(const std::vector<Partition*>& partitions);
+
+  std::vector<Member*> pending(Ids ids, bool Member::*done);
+  void add_to_batch(std::vector<Batch>& batches, const Member& member, const Variant& variant,
+                    bool line_sums);
+  void combine_shards(const std::vector<Batch>& batches);
+  void remember_step();
+
+  Allocator& allocator_;
+  std::deque<Partition> partitions_;
+  std::vector<Partition*> current_;  ///< Those whose ledger is current.
+
+  std::vector<CachedGroup> cache_;
+  std::vector<const Settings*> groups_;
+  SharedSettings shared_;
+  std::vector<std::string> names_;
+
+  Next next_ = Next::kNothing;
+  StepRecord step_;
+  Binding binding_;
+  std::vector<Sweeps> sweeps_;  ///< By kind.
+  std::vector<Partition*> active_;
+  std::vector<Member> members_;
+  std::vector<std::ptrdiff_t> member_of_id_;
+  std::vector<Collective*> axes_;
+  Collective* norm_group_ = nullptr;
+  int pass_ = 0;
+
+  i64 attempts_ = 0;
+  bool scale_started_ = false;
+  float constant_scale_ = 1;
+  u32 warned_skips_ = 0;
+
+  /// What `metrics` needs to know of the last step.
+  struct {
+    std::vector<Partition*> partitions;
+    StepRecord step;
+    std::size_t ids = 0;
+    bool clips = false, scales_loss = false;
+    std::vector<bool> has_rate;
+    std::vector<Reported> tensors;
+  } last_;
+};
+
+}  // namespace schuss
