@@ -1,7 +1,9 @@
+#include "engine.h"
 #include "traffic.h"
 #include "values.h"
 
 NB_MODULE(_engine, module) {
   module.doc() = "The C++ engine of schuss. Not a public interface.";
+  schuss::python::bind_engine(module);
   schuss::python::bind_traffic(module);
 }

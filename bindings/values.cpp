@@ -75,12 +75,12 @@ nb::object to_python(const Value& value) {
   if (const auto* items = value.get_if<List>()) {
     nb::list list;
     for (const Value& item : *items) list.append(to_python(item));
-    return std::move(list);
+    return list;
   }
   if (const auto* entries = value.get_if<Dict>()) {
     nb::dict dict;
     for (const auto& [key, item] : *entries) dict[nb::cast(key)] = to_python(item);
-    return std::move(dict);
+    return dict;
   }
   return nb::none();
 }

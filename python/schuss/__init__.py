@@ -1,1 +1,32 @@
 """A fused optimizer engine for training language models, with a drop-in PyTorch front end."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from schuss._classes import SGD as SGD
+    from schuss._classes import Adam as Adam
+    from schuss._classes import AdamW as AdamW
+    from schuss._classes import Lion as Lion
+    from schuss._optimizer import Optimizer as Optimizer
+
+# Each name is imported at first use, so that the command line starts without torch.
+_HOMES = {
+    "Adam": "_classes",
+    "AdamW": "_classes",
+    "Lion": "_classes",
+    "Optimizer": "_optimizer",
+    "SGD": "_classes",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'schuss' has no attribute '{name}'")
+    return getattr(import_module(f"schuss.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,170 @@
+/// schuss::Optimizer for _optimizer.py.
+#include "engine.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+
+#include "adapter.h"
+#include "schuss/runtime.h"
+#include "values.h"
+
+namespace schuss::python {
+namespace {
+
+using namespace nb::literals;
+using Ids = std::vector<std::size_t>;
+
+class Engine {
+ public:
+  explicit Engine(std::string rule) : rule_(std::move(rule)) {}
+
+  /// Returns the parameters that take part.
+  nb::list begin(const nb::list& groups, const nb::dict& state, nb::handle host, std::string_view operation,
+                 bool needs_grad, int threads, nb::handle loss, std::optional<std::int64_t> tokens, int part,
+                 const std::optional<std::vector<Adapter::Place>>& only) {
+    const auto lock = exclusive();
+    adapter_.read(groups, state, host, needs_grad, only);
+    ranks_.clear();
+    std::vector<Collective*> axes;
+    for (const nb::handle axis : host.attr("axes")) axes.push_back(&ranks_.emplace_back(nb::borrow(axis)));
+    const nb::object norm_group = host.attr("norm_group");
+    optimizer_.begin(read_groups(groups), adapter_.parameters(),
+                     {.threads = threads,
+                      .loss = loss.is_none() ? std::nullopt : std::optional(view(loss, "'loss'")),
+                      .tokens = tokens,
+                      .axes = axes,
+                      .norm_group = norm_group.is_none() ? nullptr : &ranks_.emplace_back(norm_group),
+                      .part = static_cast<StepInputs::Part>(part),
+                      .parameter_count = adapter_.parameter_count(),
+                      .operation = operation});
+    return adapter_.originals();
+  }
+
+  void allocate(const nb::list& groups, const nb::dict& state, nb::handle host) {
+    const auto lock = exclusive();
+    adapter_.read(groups, state, host, true, {});
+    optimizer_.allocate(read_groups(groups), adapter_.parameters());
+  }
+
+  void release() {
+    const auto lock = exclusive();
+    adapter_.release();
+    ranks_.clear();
+  }
+
+  /// Calls `work(optimizer)` without the GIL.
+  template <class Work>
+  auto run(Work work) {
+    const nb::gil_scoped_release no_gil;
+    const std::lock_guard lock(mutex_);
+    return work(optimizer_);
+  }
+
+  std::optional<std::string> take_warning() {
+    const auto lock = exclusive();
+    return optimizer_.take_warning();
+  }
+
+  [[nodiscard]] std::vector<Group> read_groups(const nb::list& groups) const {
+    std::vector<Group> all;
+    all.reserve(groups.size());
+    for (const nb::handle group : groups) all.push_back(read_group(group, rule_));
+    return all;
+  }
+
+ private:
+  /// Its holder may need the GIL, so the lock is never waited for with the GIL held.
+  std::unique_lock<std::recursive_mutex> exclusive() {
+    std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock) return lock;
+    const nb::gil_scoped_release no_gil;
+    lock.lock();
+    return lock;
+  }
+
+  std::string rule_;
+  std::recursive_mutex mutex_;
+  Adapter adapter_;
+  std::deque<Ranks> ranks_;
+  Optimizer optimizer_{adapter_};
+};
+
+DType dtype_named(std::string_view name) {
+  for (int i = 0; i <= static_cast<int>(DType::uint8); ++i) {
+    if (name == name_of(DType(i))) return DType(i);
+  }
+  throw Error("a parameter is " + std::string(name) +
+              ", but must be float32, bfloat16 or float16. Convert it.");
+}
+
+void bind_options(nb::module_& module) {
+  module.def("rule_names", &rule_names);
+  module.def("rule_defaults", [](std::string_view rule) { return to_python(rule_defaults(rule)); });
+  module.def("engine_defaults", [] { return to_python(engine_defaults()); });
+  module.def("is_option", &is_option);
+  module.def("checked_options",
+             [](nb::handle options) { return to_python(checked_options(to_dict(options))); });
+
+  nb::class_<StateSpec>(module, "StateSpec")
+      .def_prop_ro("name", [](const StateSpec& spec) { return spec.name; })
+      .def_prop_ro("dtype", [](const StateSpec& spec) { return name_of(spec.dtype); })
+      .def_prop_ro("shape",
+                   [](const StateSpec& spec) { return std::vector(spec.shape.begin(), spec.shape.end()); })
+      .def_prop_ro("extent", [](const StateSpec& spec) {
+        constexpr const char* kNames[] = {"element", "block", "row", "column", "scalar"};
+        return kNames[spec.extent];
+      });
+  using Extents = std::vector<std::int64_t>;
+  module.def(
+      "state_specs",
+      [](nb::handle group, const std::string& rule, std::string_view dtype, const Extents& shape,
+         const std::optional<std::pair<Extents, Extents>>& place) {
+        const Shard shard = place ? Shard{Shape(place->first), Shape(place->second)} : Shard{};
+        return state_specs(read_group(group, rule).options, dtype_named(dtype), Shape(shape),
+                           place ? &shard : nullptr);
+      },
+      "group"_a, "rule"_a, "dtype"_a, "shape"_a, "shard"_a = nb::none());
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  module.def("version", &version);
+  module.def("instruction_set", &instruction_set);
+  module.def("instruction_sets", &instruction_sets);
+  bind_options(module);
+
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<std::string>())
+      .def("begin", &Engine::begin, "groups"_a, "state"_a, "host"_a, "operation"_a, "needs_grad"_a,
+           "threads"_a, "loss"_a.none(), "tokens"_a.none(), "part"_a = 0, "only"_a = nb::none())
+      .def("allocate", &Engine::allocate)
+      .def("release", &Engine::release)
+      .def("measure", [](Engine& e, const Ids& ids) { e.run([&](Optimizer& o) { o.measure(ids); }); })
+      .def("update", [](Engine& e, const Ids& ids) { e.run([&](Optimizer& o) { o.update(ids); }); })
+      .def("finish", [](Engine& e) { e.run([](Optimizer& o) { o.finish(); }); })
+      .def("metrics", [](Engine& e) { return e.run([](Optimizer& o) { return o.metrics(); }); })
+      .def("take_warning", &Engine::take_warning)
+      .def("loss_scale",
+           [](Engine& e, const nb::list& groups) {
+             const std::vector<Group> all = e.read_groups(groups);
+             return to_tensor(e.run([&](Optimizer& o) { return o.loss_scale(all); })).attr("clone")();
+           })
+      .def("progress",
+           [](Engine& e, const nb::list& groups) {
+             const std::vector<Group> all = e.read_groups(groups);
+             return to_python(e.run([&](Optimizer& o) { return o.progress(all); }));
+           })
+      .def("restore", [](Engine& e, const nb::list& groups, nb::handle progress) {
+        const std::vector<Group> all = e.read_groups(groups);
+        const Dict saved = to_dict(progress);
+        e.run([&](Optimizer& o) { o.restore(all, saved); });
+      });
+}
+
+}  // namespace schuss::python

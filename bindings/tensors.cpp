@@ -1,0 +1,112 @@
+#include "tensors.h"
+
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "schuss/value.h"
+
+namespace schuss::python {
+namespace {
+
+using nb::dlpack::dltensor;
+using Code = nb::dlpack::dtype_code;
+
+/// DLPackExchangeAPI, version 1.
+struct Exchange {
+  std::uint32_t major, minor;
+  void *previous, *allocate, *export_owned, *import_owned;
+  int (*export_view)(void* object, dltensor* out);
+  int (*current_stream)(std::int32_t device_type, std::int32_t device, void** out);
+};
+
+struct Torch {
+  PyTypeObject *tensor, *parameter;
+  const Exchange* exchange;
+};
+
+const Torch& torch() {
+  // Not a guarded static: importing may release the GIL, and another thread would then wait holding it.
+  static Torch known = {};
+  if (known.exchange != nullptr) return known;
+  const nb::module_ module = nb::module_::import_("torch");
+  const nb::object tensor = module.attr("Tensor");
+  const nb::object parameter = module.attr("nn").attr("Parameter");
+  const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
+  const auto* exchange =
+      static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (exchange == nullptr || exchange->major != 1) {
+    PyErr_Clear();
+    throw Error(
+        "this torch does not offer version 1 of DLPack's exchange table. Install torch 2.11 or later.");
+  }
+  return known = {reinterpret_cast<PyTypeObject*>(tensor.ptr()),
+                  reinterpret_cast<PyTypeObject*>(parameter.ptr()), exchange};
+}
+
+/// In the order of DType.
+constexpr std::pair<Code, std::uint8_t> kTypes[] = {{Code::Float, 32}, {Code::Bfloat, 16}, {Code::Float, 16},
+                                                    {Code::Float, 64}, {Code::Int, 32},    {Code::Int, 16},
+                                                    {Code::Int, 8},    {Code::UInt, 8}};
+
+}  // namespace
+
+bool is_plain(nb::handle object) {
+  return Py_TYPE(object.ptr()) == torch().tensor || Py_TYPE(object.ptr()) == torch().parameter;
+}
+
+bool is_tensor(nb::handle object) { return PyObject_TypeCheck(object.ptr(), torch().tensor) != 0; }
+
+std::optional<TensorView> try_view(nb::handle tensor) {
+  dltensor t;
+  if (!is_plain(tensor)) return std::nullopt;
+  if (torch().exchange->export_view(tensor.ptr(), &t) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const auto* type =
+      std::find(std::begin(kTypes), std::end(kTypes), std::pair(Code(t.dtype.code), t.dtype.bits));
+  const bool on_gpu = t.device.device_type == nb::device::cuda::value;
+  const bool on_cpu =
+      t.device.device_type == nb::device::cpu::value || t.device.device_type == nb::device::cuda_host::value;
+  if (type == std::end(kTypes) || !(on_gpu || on_cpu) || std::size_t(t.ndim) > Shape::kMaxDimensions) {
+    return std::nullopt;
+  }
+  TensorView result = {t.data != nullptr ? static_cast<char*>(t.data) + t.byte_offset : nullptr,
+                       Shape(std::span<const std::int64_t>(t.shape, t.ndim)), DType(type - kTypes),
+                       on_gpu ? Device{Device::cuda, t.device.device_id} : Device{}};
+  std::int64_t stride = 1;
+  for (int i = t.ndim - 1; i >= 0; stride *= t.shape[i--]) {
+    if (t.shape[i] > 1 && t.strides[i] != stride && result.shape.elements() > 0) return std::nullopt;
+  }
+  return result;
+}
+
+TensorView view(nb::handle tensor, const std::string& what) {
+  if (const std::optional<TensorView> result = try_view(tensor)) return *result;
+  throw Error(what +
+              " must be a plain, contiguous tensor on the CPU or a CUDA device, of a type that the "
+              "engine has. Replace it with one.");
+}
+
+nb::object to_tensor(const TensorView& view) {
+  const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
+  const auto [code, bits] = kTypes[static_cast<int>(view.dtype)];
+  const nb::ndarray<nb::pytorch> array(
+      view.data, shape.size(), shape.data(), nb::handle(), nullptr,
+      {static_cast<std::uint8_t>(code), bits, 1},
+      view.device.kind == Device::cpu ? nb::device::cpu::value : nb::device::cuda::value, view.device.index);
+  return nb::cast(array, nb::rv_policy::reference);
+}
+
+void* current_stream(Device device) {
+  void* stream = nullptr;
+  if (device.kind == Device::cuda &&
+      torch().exchange->current_stream(nb::device::cuda::value, device.index, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+}  // namespace schuss::python

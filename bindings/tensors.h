@@ -1,0 +1,28 @@
+/// Reads torch tensors through DLPack's C exchange table, which costs no Python call.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "schuss/tensor.h"
+
+namespace schuss::python {
+
+namespace nb = nanobind;
+
+/// Whether the object is a torch.Tensor or a Parameter, and no subclass that may mean something else.
+bool is_plain(nb::handle object);
+bool is_tensor(nb::handle object);
+
+/// The tensor's memory, unless that is not a dense row-major array of a known type on a known device.
+std::optional<TensorView> try_view(nb::handle tensor);
+/// Throws Error, naming `what`, where try_view gives nothing.
+TensorView view(nb::handle tensor, const std::string& what);
+
+/// A tensor over memory that it does not own.
+nb::object to_tensor(const TensorView& view);
+
+void* current_stream(Device device);
+
+}  // namespace schuss::python

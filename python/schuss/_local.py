@@ -1,0 +1,151 @@
+"""Plain, contiguous stand-ins for parameters that the engine cannot read as they are."""
+
+from collections.abc import MutableMapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from schuss import _engine
+
+Group = dict[str, Any]
+State = MutableMapping[Tensor, dict[str, Any]]
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def check_plain(tensor: Tensor, what: str) -> None:
+    """Refuses a tensor whose memory the engine could not use even through a copy."""
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{what} is sparse. Make it dense; for an Embedding, pass sparse=False.")
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise ValueError(f"{what} is a {type(tensor).__name__}, whose memory is unknown. Use a plain tensor.")
+    if tensor.dtype not in _FLOATS:
+        raise ValueError(
+            f"{what} is {dtype_name(tensor)}, but must be float32, bfloat16 or float16. Convert it."
+        )
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{what} is on the device '{tensor.device}'. Move it to the CPU or a CUDA device.")
+
+
+class Ranks(Protocol):
+    size: int
+
+    def all_gather(self, own: Tensor, everyone: Tensor) -> None: ...
+
+
+class Local:
+    """One parameter for the length of one step. The bindings read its attributes.
+
+    A tensor that is dense in another order of its dimensions, as under channels_last, is used where it lies
+    if no state depends on rows. Anything else goes through a copy, which `commit` writes back.
+    """
+
+    shard: tuple[Sequence[int], Sequence[int]] | None = None  # the whole shape, and this part's offset
+    sharded_over = 0
+    counted = True
+
+    def __init__(self, host: "Host", param: Tensor, grad: Tensor | None, group: Group) -> None:
+        self.host, self.param, self.group = host, param, group
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._found: dict[str, Tensor] = {}
+        self._order: list[int] | None = None
+        weight = self.part(param)
+        if not weight.is_contiguous() and all(spec.extent in ("element", "scalar") for spec in self.specs()):
+            self._order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
+        self.weight = self._writable(weight)
+        self.grad = None if grad is None else self._ordered(self.part(grad)).resolve_neg().contiguous()
+
+    def part(self, tensor: Tensor) -> Tensor:
+        """What this rank updates of the parameter or its gradient."""
+        return tensor.detach()
+
+    def specs(self) -> list[_engine.StateSpec]:
+        shape = self.part(self.param).shape
+        return _engine.state_specs(self.group, self.host.rule, dtype_name(self.param), shape, self.shard)
+
+    def allocate(self, spec: _engine.StateSpec) -> Tensor:
+        """Zeros for a state entry, in the form in which `optimizer.state` holds it."""
+        dtype = getattr(torch, spec.dtype)
+        if spec.extent == "element" and self._order is not None:
+            return torch.zeros_like(self.part(self.param), dtype=dtype)
+        return torch.zeros(spec.shape, dtype=dtype, device=self.param.device)
+
+    def unwrap(self, entry: Tensor) -> Tensor:
+        """The plain tensor in a state entry."""
+        return entry
+
+    def find(self, name: str) -> Any:
+        entry = self.host.state.get(self.param, {}).get(name)
+        if not isinstance(entry, Tensor):
+            return entry
+        if name not in self._found:
+            self._found[name] = self._writable(self.unwrap(entry))
+        return self._found[name]
+
+    def create(self, spec: _engine.StateSpec) -> Any:
+        self.host.state[self.param][spec.name] = self.allocate(spec)
+        return self.find(spec.name)
+
+    def commit(self) -> None:
+        for original, copy in self._copies:
+            original.copy_(copy)
+
+    def _ordered(self, tensor: Tensor) -> Tensor:
+        return tensor.permute(self._order) if self._order and tensor.ndim == len(self._order) else tensor
+
+    def _writable(self, tensor: Tensor) -> Tensor:
+        tensor = self._ordered(tensor)
+        if tensor.is_contiguous():
+            return tensor
+        self._copies.append((tensor, tensor.contiguous()))
+        return self._copies[-1][1]
+
+
+class Host:
+    """What the bindings call back into during one step, and how that step's stages are run."""
+
+    plain = True  # whether a contiguous, plain parameter needs no Local
+    axes: Sequence[Ranks] = ()
+    norm_group: Ranks | None = None
+
+    def __init__(self, state: State, rule: str) -> None:
+        self.state, self.rule = state, rule
+        self.locals: list[Local] = []
+
+    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local:
+        check_plain(param, name)
+        if grad is not None:
+            check_plain(grad, f"the gradient of {name}")
+        if any(step == 0 and size > 1 for step, size in zip(param.stride(), param.shape, strict=True)):
+            raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
+        return Local(self, param, grad, group)
+
+    def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local | None:
+        if grad is None and param not in self.state:
+            return None
+        self.locals.append(self.local(param, grad, group, name))
+        return self.locals[-1]
+
+    def create(self, param: Tensor, spec: _engine.StateSpec) -> Tensor:
+        zeros = torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=param.device)
+        self.state[param][spec.name] = zeros
+        return zeros
+
+    def adopt_step(self, param: Tensor) -> Tensor:
+        step = torch.tensor(float(self.state[param]["step"]), dtype=torch.float32, device=param.device)
+        self.state[param]["step"] = step
+        return step
+
+    def run(self, engine: _engine.Engine) -> None:
+        """Runs a step that has begun."""
+        try:
+            engine.finish()
+        finally:
+            # Ctrl-C is raised when the engine returns, and must not part the copies from the rest.
+            for local in self.locals:
+                local.commit()

@@ -1,0 +1,173 @@
+"""The one optimizer, as torch and its hosts expect to see it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from schuss import _checkpoint, _engine, _groups
+from schuss._local import Group, Host
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Runs any rule, with clipping, schedules, master weights and metrics, in two sweeps over memory.
+
+    Args:
+        params: Parameters, named parameters or groups, as torch takes them. A group may name its own `rule`.
+        rule: The update rule's name.
+        **options: Options of that rule and of the engine.
+    """
+
+    # Arguments that choose among torch's implementations of one rule. Every step here is fused, so they are
+    # only kept in the groups, where torch looks for them when it loads a state dict.
+    _KERNEL_CHOICES: ClassVar[tuple[str, ...]] = ("foreach", "fused")
+
+    def __init__(self, params: ParamsT, rule: str = "adamw", **options: Any) -> None:
+        options = _groups.checked(rule, {"rule": rule, **options})
+        self._setup(params, options["rule"], {**_groups.rule_defaults(rule), **options})
+
+    def _setup(self, params: ParamsT, rule: str, defaults: Group) -> None:
+        self._rule = rule
+        self._engine = _engine.Engine(rule)
+        self._warned_of_scheduler = False
+        choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
+        super().__init__(params, {**_groups.checked(rule, defaults), **choices})
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a group must be a dict, but is a {type(param_group).__name__}.")
+        defaults = _groups.defaults_for(param_group, self._rule, self.defaults)
+        try:
+            group = _groups.checked_group(self._rule, {**defaults, **param_group})
+        except ValueError as error:
+            raise ValueError(f"group {len(self.param_groups)}: {error}") from None
+        foreign = self.defaults.keys() - group.keys()
+        param_group.update(group)
+        super().add_param_group(param_group)
+        for key in foreign:
+            del param_group[key]
+        _groups.drop_repeats(param_group)
+
+    @torch.compiler.disable
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        loss: Tensor | float | None = None,
+        tokens: int | None = None,
+    ) -> Any:
+        """Updates every parameter that has a gradient. Gradients are never written.
+
+        Args:
+            closure: Computes the gradients and returns the loss, which is returned in turn.
+            loss: For `skip_sigma` to judge beside the gradient norm.
+            tokens: The number of tokens in this batch, for schedules that count them.
+        """
+        result = None
+        if closure is not None:
+            with torch.enable_grad():
+                result = closure()
+        if not self.state and self._only_asks_for_state():
+            self._allocate()
+            return result
+        if isinstance(loss, Tensor):
+            loss = loss.detach()
+        elif loss is not None:
+            loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
+        self._run("step", loss=loss, tokens=tokens)
+        self._warn_of_two_schedules()
+        return result
+
+    def metrics(self) -> dict[str, float]:
+        """The figures of the last step. On a GPU this waits for that step."""
+        metrics = dict(self._engine.metrics())
+        self._warn_of_skips()
+        return metrics
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times `loss_scale`, to call `backward` on. The step unscales."""
+        scale = self._engine.loss_scale(self.param_groups)
+        return loss.float() * (scale.to(loss.device) if scale.is_cuda else scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        _checkpoint.write_progress(self._engine, self.param_groups)
+        self._warn_of_skips()
+        return super().state_dict()
+
+    @torch.compiler.disable
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads one of ours or one of the rule's reference. If it does not fit, nothing is changed."""
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        self.param_groups = _checkpoint.load(state_dict, self.param_groups, self._host(), self._engine)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        progress = self._engine.progress(self.param_groups)
+        return {**super().__getstate__(), "_rule": self._rule, "_progress": progress}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        progress = state.pop("_progress", None)
+        super().__setstate__(state)
+        if progress is not None:
+            self._engine = _engine.Engine(self._rule)
+            self._engine.restore(self.param_groups, progress)
+            self._warned_of_scheduler = False
+
+    def _host(self) -> Host:
+        return Host(self.state, self._rule)
+
+    def _run(
+        self,
+        operation: str,
+        *,
+        needs_grad: bool = True,
+        loss: Tensor | None = None,
+        tokens: int | None = None,
+    ) -> None:
+        host = self._host()
+        threads = torch.get_num_threads()
+        try:
+            params = self._engine.begin(
+                self.param_groups, self.state, host, operation, needs_grad, threads, loss, tokens
+            )
+            # So that autograd notices a backward pass through a graph that saw the old weights.
+            torch.autograd.graph.increment_version(params)
+            host.run(self._engine)
+        finally:
+            self._engine.release()
+        self._warn_of_skips()
+
+    def _allocate(self) -> None:
+        try:
+            self._engine.allocate(self.param_groups, self.state, self._host())
+        finally:
+            self._engine.release()
+
+    def _only_asks_for_state(self) -> bool:
+        """torch.distributed.checkpoint has state made by a step with no rate and gradients of zero."""
+        if not all(group["lr"] == 0 for group in self.param_groups):
+            return False
+        grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        return bool(grads) and not any(grad.is_sparse or grad.any() for grad in grads)
+
+    def _warn_of_skips(self) -> None:
+        if message := self._engine.take_warning():
+            warnings.warn(f"schuss {message}", RuntimeWarning, stacklevel=2)
+
+    def _warn_of_two_schedules(self) -> None:
+        group = self.param_groups[0]
+        if self._warned_of_scheduler or not group.get("schedule") or isinstance(group["lr"], Tensor):
+            return
+        if group.get("initial_lr", group["lr"]) != group["lr"]:
+            self._warned_of_scheduler = True
+            message = (
+                "schuss: a torch scheduler changes 'lr', and 'schedule' multiplies it. Drop one if unmeant."
+            )
+            warnings.warn(message, stacklevel=2)
