@@ -1,0 +1,45 @@
+"""What many tests share: exact comparison, and a reading of master weights that owes nothing to the engine."""
+
+import torch
+
+
+def parameters_of(opt):
+    return [p for group in opt.param_groups for p in group["params"]]
+
+
+def snapshot(opt):
+    """A copy on the CPU of every weight and state entry, under keys such as "0.weight" and "0.exp_avg"."""
+    return {
+        f"{number}.{name}": torch.as_tensor(value).detach().to("cpu", copy=True)
+        for number, p in enumerate(parameters_of(opt))
+        for name, value in {"weight": p, **opt.state.get(p, {})}.items()
+    }
+
+
+def _bytes(tensor):
+    return tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def assert_same_bits(actual, expected, what="the tensors"):
+    """Compares two tensors or two snapshots. Unlike ==, it tells -0.0 from 0.0, and a NaN equals itself."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_same_bits(actual[key], expected[key], f"the two '{key}'")
+        return
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"{what} differ in type or shape"
+    differing = int((_bytes(actual) != _bytes(expected)).sum())
+    assert differing == 0, f"{what} differ in {differing} bytes"
+
+
+def master_of(opt, p):
+    """The fp32 value that the optimizer holds for a parameter."""
+    state = opt.state.get(p, {})
+    weight = p.detach().float()
+    if "weight_remainder" not in state:
+        return state.get("master_weight", weight).clone()
+    remainder = state["weight_remainder"]
+    # The remainder counts units of the last place that it adds to the weight's magnitude.
+    unit = 1 << (16 - 8 * remainder.element_size())
+    magnitude = (weight.abs().view(torch.int32) + remainder.int() * unit).clamp(min=0)
+    return magnitude.view(torch.float32).copysign(weight)
