@@ -1,4 +1,4 @@
-"""What many tests share: exact comparison, and a reading of master weights that owes nothing to the engine."""
+"""What many tests share: exact comparison, and a reading of master weights without the engine."""
 
 import torch
 
