@@ -4,11 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from schuss._build import build as build
     from schuss._classes import SGD as SGD
     from schuss._classes import Adam as Adam
     from schuss._classes import AdamW as AdamW
     from schuss._classes import Lion as Lion
     from schuss._optimizer import Optimizer as Optimizer
+    from schuss._plan import plan as plan
+    from schuss._recipe import Recipe as Recipe
 
 # Each name is imported at first use, so that the command line starts without torch.
 _HOMES = {
@@ -16,7 +19,10 @@ _HOMES = {
     "AdamW": "_classes",
     "Lion": "_classes",
     "Optimizer": "_optimizer",
+    "Recipe": "_recipe",
     "SGD": "_classes",
+    "build": "_build",
+    "plan": "_plan",
 }
 
 __all__ = list(_HOMES)

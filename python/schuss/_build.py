@@ -1,0 +1,36 @@
+"""From a model and a recipe to an optimizer."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import Any
+
+from schuss._model import Model
+from schuss._optimizer import Optimizer
+from schuss._plan import Predicates, RecipeSource, as_recipe, plan
+
+_log = logging.getLogger("schuss")
+
+
+def build(
+    model: Model,
+    recipe: RecipeSource | None = None,
+    *,
+    predicates: Predicates | None = None,
+    **keywords: Any,
+) -> Optimizer:
+    """The optimizer for `model` with the groups that `schuss.plan` gives for the same arguments.
+
+    It reports them to the logger "schuss", at level INFO.
+    """
+    recipe = as_recipe(recipe, keywords)
+    planned = plan(model, recipe, predicates=predicates)
+    for warning in planned.warnings:
+        warnings.warn(warning, stacklevel=2)
+    groups = [
+        {"params": group.params, "param_names": group.names, **group.options} for group in planned.groups
+    ]
+    optimizer = Optimizer(groups, **recipe._checked.options())
+    _log.info("Parameter groups:\n%s", planned)
+    return optimizer

@@ -1,0 +1,110 @@
+"""What the planner needs to know about each parameter of a torch model, whatever wraps it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+
+Model: TypeAlias = nn.Module | Iterable[nn.Module] | Iterable[tuple[str, Tensor]]
+
+# The attributes under which FSDP, activation checkpointing and torch.compile keep what they wrap.
+_WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+# These keep it under "module", a name that models also use for layers of their own.
+_MODULE_WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine"})
+
+
+class Described(NamedTuple):
+    """One name of one parameter, as schuss::ParameterInfo holds it."""
+
+    name: str
+    shape: Sequence[int]
+    dtype: str
+    module_classes: tuple[str, ...]
+    trainable: bool
+    in_output_head: bool
+    tied_to: int | None
+    expert_group: str | None
+
+
+@lru_cache(maxsize=1024)
+def _class_names(kind: type) -> tuple[str, ...]:
+    return tuple(base.__name__ for base in kind.__mro__[:-1])
+
+
+class Inventory:
+    """A model's parameters in its own order. A tied tensor stands once for each of its names."""
+
+    def __init__(self, model: Model) -> None:
+        self.tensors: list[Tensor] = []
+        self.described: list[Described] = []
+        self._first_position: dict[int, int] = {}
+        self._heads: set[int] = set()
+        self._whole_shapes: dict[int, Sequence[int]] = {}
+
+        items = [model] if isinstance(model, nn.Module) else list(model)
+        for position, item in enumerate(items):
+            if isinstance(item, nn.Module):
+                self._visit(item, f"{position}." if len(items) > 1 else "", (), in_head=False)
+            elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Tensor):
+                name = ".".join(part for part in item[0].split(".") if part not in _WRAPPED)
+                self._add(name, item[1], (), in_head=False)
+            else:
+                raise TypeError(
+                    f"A recipe needs the names of parameters, but got a {type(item).__name__}. "
+                    "Pass the model itself, or model.named_parameters()."
+                )
+
+    def _visit(self, module: nn.Module, prefix: str, owner: tuple[str, ...], *, in_head: bool) -> None:
+        classes = _class_names(type(module))
+        if hasattr(type(module), "get_output_embeddings"):
+            self._heads.add(id(module.get_output_embeddings()))  # type: ignore[operator]
+        if "FullyShardedDataParallel" in classes:
+            self._note_whole_shapes(module, prefix)
+        in_head = in_head or id(module) in self._heads
+
+        for name, tensor in module._parameters.items():
+            if tensor is not None:
+                self._add(prefix + name, tensor, owner or classes, in_head=in_head)
+        for name, child in module._modules.items():
+            if child is None:
+                continue
+            wrapped = name in _WRAPPED or (name == "module" and not _MODULE_WRAPPERS.isdisjoint(classes))
+            # torch's parametrizations move a layer's weight into containers below the layer.
+            inherited = owner or (classes if name == "parametrizations" else ())
+            self._visit(child, prefix if wrapped else f"{prefix}{name}.", inherited, in_head=in_head)
+
+    def _note_whole_shapes(self, wrapper: nn.Module, prefix: str) -> None:
+        """FSDP1 shows each parameter as a flat piece, from which no role or `ndim` could be told."""
+        flat = getattr(wrapper, "_flat_param", None)
+        if flat is None:
+            return
+        if flat._params is None:
+            raise ValueError(
+                f"FSDP has merged the parameters of '{prefix[:-1] or 'the model'}' into one, "
+                "so a recipe cannot tell them apart. Wrap it with use_orig_params=True."
+            )
+        self._whole_shapes.update(zip(map(id, flat._params), flat._shapes, strict=True))
+
+    def _add(self, name: str, tensor: Tensor, classes: tuple[str, ...], *, in_head: bool) -> None:
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(
+                f"'{name}' has no shape yet. Run the model once, so that its lazy layers get one."
+            )
+        first = self._first_position.setdefault(id(tensor), len(self.tensors))
+        is_expert = not getattr(tensor, "allreduce", True)
+        self.described.append(
+            Described(
+                name=name,
+                shape=tuple(self._whole_shapes.get(id(tensor), tensor.shape)),
+                dtype=str(tensor.dtype).removeprefix("torch."),
+                module_classes=classes,
+                trainable=tensor.requires_grad,
+                in_output_head=in_head,
+                tied_to=first if first < len(self.tensors) else None,
+                expert_group=getattr(tensor, "group_name", "experts") if is_expert else None,
+            )
+        )
+        self.tensors.append(tensor)

@@ -1,0 +1,131 @@
+"""The groups that a recipe makes of a model."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+import schuss
+from schuss import _engine
+from schuss._model import Inventory, Model
+from schuss._recipe import Recipe
+
+RecipeSource: TypeAlias = Recipe | Mapping[str, Any] | str | os.PathLike[str] | Sequence[str]
+Predicates: TypeAlias = Mapping[str, Callable[[str, Tensor], bool]]
+
+
+@dataclass(frozen=True)
+class PlannedGroup:
+    """The parameters that the same entries of a recipe select, and the options that they get."""
+
+    names: list[str]
+    roles: list[str]
+    entries: list[int]
+    options: dict[str, Any]
+    elements: int
+    state_bytes: int
+    params: list[Tensor] = field(repr=False, compare=False)
+
+    def value_at(self, key: str, n: int, tokens_per_step: int | None = None) -> float | None:
+        """The scheduled option `key` after `n` updates, or None if the group does not set it."""
+        return _engine.scheduled_value(self.options, key, n, tokens_per_step)
+
+    @property
+    def horizon(self) -> int | None:
+        """The step at which the group's schedules reach the end of their last stage."""
+        return _engine.horizon_of(self.options)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every parameter of a model is in one of `groups`, or in `left_out` with the reason."""
+
+    groups: list[PlannedGroup]
+    left_out: dict[str, str]
+    warnings: list[str]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(group.state_bytes for group in self.groups)
+
+    def to_dict(self) -> dict[str, Any]:
+        groups = [{k: v for k, v in vars(group).items() if k != "params"} for group in self.groups]
+        return {**vars(self), "groups": groups, "state_bytes": self.state_bytes}
+
+    def __str__(self) -> str:
+        rows = [["group", "rule", "lr", "decay", "tensors", "elements", "state bytes", "entries", "members"]]
+        rows += [[str(position), *_cells(group)] for position, group in enumerate(self.groups)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines.append(f"State: {self.state_bytes:,} bytes")
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.left_out.items():
+            by_reason.setdefault(reason, []).append(name)
+        lines += [f"Left out, {reason}: {_some(names)}" for reason, names in by_reason.items()]
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join(lines)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:2]) + (f" and {len(names) - 2:,} more" if len(names) > 2 else "")
+
+
+def _cells(group: PlannedGroup) -> list[str]:
+    rates = (group.options[key] for key in ("lr", "weight_decay"))
+    roles = ", ".join(f"{count:,} {role}" for role, count in Counter(group.roles).items())
+    return [
+        group.options["rule"],
+        *("-" if rate is None else f"{rate:.4g}" for rate in rates),
+        *(f"{count:,}" for count in (len(group.names), group.elements, group.state_bytes)),
+        ", ".join(map(str, group.entries)) or "-",
+        f"{roles}: {_some(group.names)}",
+    ]
+
+
+def as_recipe(source: RecipeSource | None, keywords: Mapping[str, Any]) -> Recipe:
+    if source is None or isinstance(source, Recipe | Mapping):
+        return Recipe(source, **keywords)
+    recipe: Recipe = schuss.load_recipe(source, **keywords)
+    return recipe
+
+
+def plan(
+    model: Model,
+    recipe: RecipeSource | None = None,
+    *,
+    predicates: Predicates | None = None,
+    **keywords: Any,
+) -> Plan:
+    """Sorts the parameters of `model` into groups, without reading a weight or allocating state.
+
+    `keywords` override the recipe. `predicates` maps a tag to a function of a parameter's name and tensor,
+    which replaces the selectors of the entries that give that tag.
+    """
+    checked = as_recipe(recipe, keywords)._checked
+    inventory = Inventory(model)
+    names = [described.name for described in inventory.described]
+    tensors = inventory.tensors
+
+    def by_position(predicate: Callable[[str, Tensor], bool]) -> Callable[[int], bool]:
+        return lambda position: bool(predicate(names[position], tensors[position]))
+
+    tests = {tag: by_position(predicate) for tag, predicate in (predicates or {}).items()}
+    found, left_out, warnings = checked.plan(inventory.described, tests)
+    groups = [
+        PlannedGroup(
+            [names[i] for i in members],
+            roles,
+            entries,
+            options,
+            elements,
+            state,
+            [tensors[i] for i in members],
+        )
+        for members, roles, entries, options, elements, state in found
+    ]
+    return Plan(groups, left_out, warnings)

@@ -1,0 +1,187 @@
+#include "schuss/plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "recipe/recipe.h"
+#include "recipe/roles.h"
+#include "recipe/selection.h"
+
+namespace schuss {
+namespace {
+
+using Parameters = std::span<const ParameterInfo>;
+
+/// The first few members, for a message.
+std::string some_names(const PlannedGroup& group, Parameters parameters) {
+  const std::size_t shown = std::min<std::size_t>(3, group.members.size());
+  std::string text;
+  for (std::size_t i = 0; i < shown; ++i) {
+    text += (i > 0 ? ", '" : "'") + parameters[group.members[i]].name + "'";
+  }
+  const std::size_t rest = group.members.size() - shown;
+  return rest > 0 ? text + " and " + std::to_string(rest) + " more" : text;
+}
+
+/// The entry that leaves the group out, if one does.
+const Entry* excluder(const PlannedGroup& group, const CheckedRecipe& recipe) {
+  const Entry* found = nullptr;
+  for (const std::size_t position : group.entries) {
+    const Entry& entry = recipe.entries[position];
+    if (entry.exclude) found = *entry.exclude ? &entry : nullptr;
+  }
+  return found;
+}
+
+void check_objections(const PlannedGroup& group, const CheckedRecipe& recipe) {
+  const Entry* owner = nullptr;
+  for (const std::size_t position : group.entries) {
+    const Entry& entry = recipe.entries[position];
+    if (entry.error) throw Error(*entry.error);
+    if (!entry.exclusive) continue;
+    if (owner != nullptr) {
+      throw Error("'" + owner->name + "' and '" + entry.name + "' may not overlap. Narrow one of them.");
+    }
+    owner = &entry;
+  }
+}
+
+void multiply(PlannedGroup& group, const CheckedRecipe& recipe, std::optional<double> Entry::*multiplier,
+              const std::string& label, const std::string& key) {
+  std::optional<double> product;
+  for (const std::size_t position : group.entries) {
+    if (const auto& factor = recipe.entries[position].*multiplier) product = product.value_or(1) * *factor;
+  }
+  if (!product) return;
+  if (group.options.at(key).is_none())
+    throw Error("'" + label + "' has no '" + key + "' to multiply. Set one.");
+  group.options[key] = read_number(key, group.options.at(key)) * *product;
+  group.labels[label] = *product;
+}
+
+void resolve_options(PlannedGroup& group, const CheckedRecipe& recipe) {
+  Options stated = recipe.options;
+  std::vector<std::string> tags;
+  for (const std::size_t position : group.entries) {
+    stated = overlaid(std::move(stated), recipe.entries[position].options);
+    add_tags(tags, recipe.entries[position].tags);
+  }
+  group.options = {{"rule", rule_of(stated)}};
+  group.options.update(rule_defaults(rule_of(stated)));
+  group.options.update(checked_options(stated));
+  multiply(group, recipe, &Entry::lr_mult, "lr_mult", "lr");
+  multiply(group, recipe, &Entry::wd_mult, "wd_mult", "weight_decay");
+  if (!tags.empty()) group.labels["tags"] = List(tags.begin(), tags.end());
+}
+
+/// Runs `work` on a group, and says in its errors which parameters and entries the group consists of.
+template <class Work>
+void in_context(const PlannedGroup& group, const CheckedRecipe& recipe, Parameters parameters, Work work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    std::string entries;
+    for (const std::size_t position : group.entries) {
+      entries += (entries.empty() ? ", selected by " : ", ") + recipe.entries[position].name;
+    }
+    throw Error("For " + some_names(group, parameters) + entries + ": " + error.what());
+  }
+}
+
+/// Moves experts to groups of their own, after all others.
+void split_experts(std::vector<PlannedGroup>& groups, Parameters parameters, std::int64_t cap) {
+  std::vector<PlannedGroup> added;
+  for (PlannedGroup& source : groups) {
+    // Sorted by name, so that every rank makes its groups in the same order.
+    std::map<std::string, std::vector<std::size_t>> experts;
+    for (const std::size_t member : std::exchange(source.members, {})) {
+      const std::optional<std::string>& name = parameters[member].expert_group;
+      (name ? experts[*name] : source.members).push_back(member);
+    }
+    for (const auto& [name, members] : experts) {
+      PlannedGroup empty{.options = source.options, .labels = source.labels, .entries = source.entries};
+      empty.labels.update({{"moe", true}, {"name", name}});
+      std::int64_t room = -1;
+      for (const std::size_t member : members) {
+        const std::int64_t elements = parameters[member].shape.elements();
+        if (elements > room) {
+          added.push_back(empty);
+          room = cap;
+        }
+        added.back().members.push_back(member);
+        room -= elements;
+      }
+    }
+  }
+  std::erase_if(groups, [](const PlannedGroup& group) { return group.members.empty(); });
+  groups.insert(groups.end(), added.begin(), added.end());
+}
+
+void measure(PlannedGroup& group, Parameters parameters) {
+  // A model has few distinct shapes, however many tensors it has.
+  std::map<std::pair<DType, std::vector<std::int64_t>>, std::int64_t> bytes_by_kind;
+  for (const std::size_t member : group.members) {
+    const ParameterInfo& info = parameters[member];
+    const auto [known, is_new] =
+        bytes_by_kind.try_emplace({info.dtype, {info.shape.begin(), info.shape.end()}});
+    if (is_new) {
+      for (const StateSpec& state : state_specs(group.options, info.dtype, info.shape)) {
+        known->second += state.shape.elements() * static_cast<std::int64_t>(size_of(state.dtype));
+      }
+    }
+    group.elements += info.shape.elements();
+    group.state_bytes += known->second;
+  }
+}
+
+}  // namespace
+
+Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predicates) {
+  const CheckedRecipe& checked = recipe.checked();
+  Plan result{.roles = roles_of(parameters)};
+  Selection selection(checked, parameters, predicates);
+
+  std::vector<PlannedGroup> groups;
+  std::map<std::vector<std::size_t>, std::size_t> group_by_entries;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (const std::optional<std::size_t>& first = parameters[i].tied_to) {
+      result.left_out.push_back({i, "tied to " + parameters[*first].name});
+      continue;
+    }
+    const std::vector<std::size_t> entries = selection.entries_for(i, result.roles[i]);
+    if (!parameters[i].trainable) {
+      result.left_out.push_back({i, "frozen"});
+      continue;
+    }
+    const auto [found, is_new] = group_by_entries.try_emplace(entries, groups.size());
+    if (is_new) groups.push_back({.entries = entries});
+    groups[found->second].members.push_back(i);
+  }
+  if (groups.empty()) throw Error("The model has no trainable parameter. Unfreeze at least one.");
+  result.warnings = selection.warnings();
+
+  for (PlannedGroup& group : groups) {
+    if (const Entry* entry = excluder(group, checked)) {
+      for (const std::size_t member : group.members) {
+        result.left_out.push_back({member, "excluded by " + entry->name});
+      }
+      continue;
+    }
+    in_context(group, checked, parameters, [&] {
+      check_objections(group, checked);
+      resolve_options(group, checked);
+    });
+    result.groups.push_back(std::move(group));
+  }
+  if (result.groups.empty())
+    throw Error("The recipe excludes every parameter. Narrow its 'exclude' entries.");
+  std::ranges::sort(result.left_out, {}, &Plan::LeftOut::parameter);
+
+  if (checked.expert_cap > 0) split_experts(result.groups, parameters, checked.expert_cap);
+  for (PlannedGroup& group : result.groups) {
+    in_context(group, checked, parameters, [&] { measure(group, parameters); });
+  }
+  return result;
+}
+
+}  // namespace schuss

@@ -1,0 +1,258 @@
+#include "recipe/recipe.h"
+
+#include <algorithm>
+#include <map>
+
+#include "recipe/named_schedules.h"
+#include "recipe/schedule.h"
+#include "schuss/schedule.h"
+
+namespace schuss {
+namespace {
+
+constexpr std::size_t kMaxEntries = 10'000;
+/// DeepSpeed's limit on the elements of one expert group.
+constexpr std::int64_t kExpertCap = 178'956'971;
+
+constexpr std::string_view kScheduleKeys[] = {"schedule", "weight_decay_schedule", "clip_schedule"};
+constexpr std::string_view kRecipeKeys[] = {"groups", "strict", "moe_groups"};
+
+Names keys_of(const Dict& dict) {
+  Names keys;
+  for (const auto& entry : dict) keys.push_back(entry.first);
+  return keys;
+}
+
+std::string read_rule(std::string_view key, const Value& value) {
+  const Names rules = rule_names();
+  return std::string(rules[read_choice(key, value, rules)]);
+}
+
+/// A lone entry stands for a list of one.
+List as_list(const Value& value) {
+  if (const auto* list = value.get_if<List>()) return *list;
+  return value.is_none() ? List{} : List{value};
+}
+
+void set_total_steps(Dict& data, std::int64_t steps) {
+  const auto set = [&](Dict& options, bool top_level) {
+    for (const std::string_view key : kScheduleKeys) {
+      if (options.find(key) == nullptr || options[key].get_if<Dict>() == nullptr) continue;
+      if (!set_named_length(options[key], "total", steps, top_level) && top_level && key == "schedule") {
+        throw Error("'total_steps' cannot change a 'schedule' made of shapes. Change their lengths instead.");
+      }
+    }
+  };
+  set(data, true);
+  if (data.find("groups") == nullptr) return;
+  List entries = as_list(data["groups"]);
+  for (Value& entry : entries) {
+    if (entry.get_if<Dict>() == nullptr) continue;
+    Dict options = *entry.get_if<Dict>();
+    set(options, false);
+    entry = std::move(options);
+  }
+  data["groups"] = std::move(entries);
+}
+
+void set_warmup_steps(Dict& data, std::int64_t steps) {
+  if (data.find("schedule") == nullptr || data["schedule"].is_none()) {
+    if (rule_defaults(rule_of(data)).find("warmup_steps") != nullptr) {
+      data["warmup_steps"] = steps;
+      return;
+    }
+    data["schedule"] = Dict{{"name", "constant"}};
+  }
+  if (!set_named_length(data["schedule"], "warmup", steps, true)) {
+    throw Error("'warmup_steps' cannot change a 'schedule' made of shapes. Change their lengths instead.");
+  }
+}
+
+Dict with_keywords(const Dict& given, Dict keywords) {
+  const auto take = [&](std::string_view key) {
+    Value value = std::move(keywords[key]);
+    keywords.erase(key);
+    return value;
+  };
+  const Value rule = take("rule");
+  const Value total_steps = take("total_steps");
+  const Value warmup_steps = take("warmup_steps");
+  const List more_entries = as_list(take("groups"));
+
+  Dict data{{"rule", Value()}};
+  data.update(given);
+  if (data["rule"].is_none()) data["rule"] = rule.is_none() ? Value("adamw") : rule;
+  data["rule"] = read_rule("rule", data["rule"]);
+  if (!rule.is_none()) keywords["rule"] = read_rule("rule", rule);
+  data = overlaid(data, keywords);
+
+  if (!more_entries.empty()) {
+    List entries = as_list(data["groups"]);
+    entries.insert(entries.end(), more_entries.begin(), more_entries.end());
+    data["groups"] = std::move(entries);
+  }
+  if (!warmup_steps.is_none()) set_warmup_steps(data, read_count("warmup_steps", warmup_steps));
+  if (!total_steps.is_none()) set_total_steps(data, read_count("total_steps", total_steps, {.low = 1}));
+  return data;
+}
+
+class Reader {
+ public:
+  CheckedRecipe read(const Value& data) {
+    Fields fields("", data);
+    const std::string& rule = rule_of(fields.given());
+    const Names known = Names{"rule"} + keys_of(rule_defaults(rule)) + keys_of(engine_defaults());
+    for (const std::string key : {"total_steps", "warmup_steps"}) {
+      if (fields.has(key) && !contains(known, key))
+        fields.refuse("has '" + key + "'. Move it into 'schedule'.");
+    }
+    fields.allow_only(known + Names(std::begin(kRecipeKeys), std::end(kRecipeKeys)));
+    recipe_.options = checked_options(options_in(fields, known));
+    for (const auto& [key, value] : recipe_.options) fields.keep(key, value);
+    by_rule_[rule] = recipe_.options;
+
+    recipe_.strict = fields.flag("strict", true);
+    if (const Value* cap = fields.find("moe_groups");
+        cap && cap->get_if<std::int64_t>() && *cap != Value(1)) {
+      recipe_.expert_cap = fields.count("moe_groups").value_or(0);
+    } else if (fields.flag("moe_groups", false)) {
+      recipe_.expert_cap = kExpertCap;
+    }
+
+    if (fields.has("groups")) {
+      const List entries = as_list(*fields.find("groups"));
+      if (entries.size() > kMaxEntries) throw Error("'groups' has more than 10,000 entries. Merge some.");
+      List checked;
+      for (const Value& entry : entries) {
+        checked.emplace_back(read_entry(fields.name("groups", checked.size()), entry));
+      }
+      fields.keep("groups", std::move(checked));
+    }
+    recipe_.data = fields.checked();
+    return std::move(recipe_);
+  }
+
+ private:
+  /// A none stays, since it turns off what an earlier value turned on.
+  static Options options_in(const Fields& fields, const Names& keys) {
+    Options options;
+    for (const auto& [key, value] : fields.given()) {
+      const bool is_schedule = std::ranges::count(kScheduleKeys, key) > 0;
+      if (contains(keys, key)) options[key] = is_schedule ? checked_schedule(fields.name(key), value) : value;
+    }
+    return options;
+  }
+
+  Dict read_entry(const std::string& name, const Value& value) {
+    Fields fields(name, value);
+    std::optional<std::string> rule;
+    if (fields.has("rule")) rule = read_rule(fields.name("rule"), *fields.find("rule"));
+    Names option_keys = rule ? keys_of(rule_defaults(*rule)) : Names{};
+    for (const auto& [earlier, options] : by_rule_) {
+      for (const auto& option : rule_defaults(earlier)) {
+        if (!rule && !contains(option_keys, option.first)) option_keys.push_back(option.first);
+      }
+    }
+    option_keys = option_keys + keys_of(engine_defaults());
+    const Names actions{"rule", "lr_mult", "wd_mult", "tag", "exclude", "exclusive", "error", "require"};
+    fields.allow_only(Selector::keys() + actions + option_keys);
+
+    Entry entry{.name = name,
+                .selector = Selector::read(fields, recipe_.tags),
+                .options = options_in(fields, option_keys),
+                .lr_mult = fields.number("lr_mult", {.low = 0}),
+                .wd_mult = fields.number("wd_mult", {.low = 0}),
+                .tags = fields.texts("tag"),
+                .exclusive = fields.flag("exclusive", false),
+                .require = static_cast<Entry::Require>(fields.choice("require", {"each", "any", "none"}))};
+    if (fields.has("exclude")) entry.exclude = fields.flag("exclude", false);
+    for (const std::string& line : fields.texts("error")) entry.error = entry.error.value_or("") + line;
+    if (rule) entry.options["rule"] = *rule;
+    check_options(entry);
+    for (const auto& [key, option] : entry.options) fields.keep(key, option);
+    add_tags(recipe_.tags, entry.tags);
+    recipe_.entries.push_back(std::move(entry));
+    return fields.checked();
+  }
+
+  /// Which earlier entries an entry will meet depends on the model. So its options are accepted here if they
+  /// suit the top level or what entries have made of any rule; the planner checks each real combination.
+  void check_options(Entry& entry) {
+    std::vector<Options> bases{recipe_.options};
+    for (const auto& [rule, options] : by_rule_) bases.push_back(options);
+    std::string first_error;
+    for (const Options& base : bases) {
+      try {
+        const Options merged = checked_options(overlaid(base, entry.options));
+        for (const std::string_view key : keys_of(entry.options)) entry.options[key] = merged.at(key);
+        Options& made = by_rule_[rule_of(merged)];
+        made.update(entry.options);
+        made = overlaid(merged, made);
+        return;
+      } catch (const Error& error) {
+        if (first_error.empty()) first_error = error.what();
+      }
+    }
+    throw Error("In '" + entry.name + "': " + first_error);
+  }
+
+  CheckedRecipe recipe_;
+  std::map<std::string, Options> by_rule_;
+};
+
+}  // namespace
+
+const std::string& rule_of(const Options& options) { return *options.at("rule").get_if<std::string>(); }
+
+Options overlaid(Options options, const Options& changes) {
+  if (const Value* rule = changes.find("rule"); rule != nullptr && *rule != options.at("rule")) {
+    for (const auto& [key, value] : rule_defaults(rule_of(options))) {
+      if (key != "lr" && key != "weight_decay" && engine_defaults().find(key) == nullptr) options.erase(key);
+    }
+  }
+  options.update(changes);
+  return options;
+}
+
+void add_tags(std::vector<std::string>& all, const std::vector<std::string>& tags) {
+  for (const std::string& tag : tags) {
+    if (std::ranges::count(all, tag) == 0) all.push_back(tag);
+  }
+}
+
+Recipe::Recipe(const Dict& data, const Dict& keywords)
+    : checked_(std::make_shared<CheckedRecipe>(Reader().read(with_keywords(data, keywords)))) {}
+
+const Dict& Recipe::to_dict() const { return checked_->data; }
+
+const Options& Recipe::options() const { return checked_->options; }
+
+double Recipe::lr_at(std::int64_t updates, std::optional<std::int64_t> tokens_per_step) const {
+  const std::optional<double> lr = scheduled_value(options(), "lr", updates, tokens_per_step);
+  if (!lr) throw Error("The recipe has no 'lr': its rule '" + rule_of(options()) + "' finds its own rate.");
+  return *lr;
+}
+
+std::optional<double> scheduled_value(const Options& options, std::string_view key, std::int64_t updates,
+                                      std::optional<std::int64_t> tokens_per_step) {
+  constexpr std::string_view kScheduled[] = {"lr", "weight_decay", "max_grad_norm", "max_grad_norm_ratio"};
+  const int which = read_choice("key", std::string(key), kScheduled);
+  const Value* value = options.find(kScheduled[which]);
+  if (value == nullptr) value = rule_defaults(read_rule("rule", options.at("rule"))).find(kScheduled[which]);
+  if (value == nullptr || value->is_none()) return std::nullopt;
+  const std::string_view schedule_key = kScheduleKeys[std::min(which, 2)];
+  const Value* definition = options.find(schedule_key);
+  const Schedule schedule(definition != nullptr ? *definition : Value(), schedule_key);
+  return read_number(key, *value) * schedule.at(updates, tokens_per_step);
+}
+
+std::optional<std::int64_t> horizon_of(const Options& options) {
+  std::optional<std::int64_t> latest;
+  for (const std::string_view key : kScheduleKeys) {
+    if (const Value* definition = options.find(key))
+      latest = std::max(latest, Schedule(*definition).horizon());
+  }
+  return latest;
+}
+
+}  // namespace schuss

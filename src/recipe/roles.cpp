@@ -1,0 +1,96 @@
+#include "recipe/roles.h"
+
+#include <algorithm>
+#include <cctype>
+
+namespace schuss {
+namespace {
+
+bool class_ends_with(const ParameterInfo& parameter, std::string_view word) {
+  return std::ranges::any_of(parameter.module_classes,
+                             [&](const std::string& name) { return name.ends_with(word); });
+}
+
+/// "Norm" as a word of its own: BatchNorm2d and RMSNormGated, but not NormalizedLinear.
+bool mentions_norm(std::string_view name) {
+  const std::size_t at = name.rfind("Norm");
+  if (at == std::string_view::npos) return false;
+  return at + 4 == name.size() || std::islower(static_cast<unsigned char>(name[at + 4])) == 0;
+}
+
+bool is_norm(const ParameterInfo& parameter) {
+  // A fused layer such as LayerNormLinear also owns a matrix, while a gain for each head is 2-D too.
+  if (parameter.shape.size() >= 2) return class_ends_with(parameter, "Norm");
+  return std::ranges::any_of(parameter.module_classes, mentions_norm);
+}
+
+bool is_embedding(const ParameterInfo& parameter) {
+  return class_ends_with(parameter, "Embedding") || class_ends_with(parameter, "Embeddings") ||
+         class_ends_with(parameter, "EmbeddingBag");
+}
+
+bool any_named(const Names& path, const Names& names) {
+  return std::ranges::any_of(path, [&](std::string_view part) { return contains(names, part); });
+}
+
+bool is_head(const ParameterInfo& parameter, const Names& path) {
+  static const Names certain{"lm_head", "output_layer", "embed_out", "unembed"};
+  static const Names outside_layers{"head", "output", "ff_out"};
+  if (parameter.in_output_head || any_named(path, certain)) return true;
+  if (path.size() < 2 || !contains(outside_layers, path[path.size() - 2])) return false;
+  // Layers use those names too. A number at the very start is a pipeline chunk's, not a layer's.
+  return std::none_of(path.begin() + 1, path.end(), [](std::string_view part) {
+    return part.find_first_not_of("0123456789") == std::string_view::npos;
+  });
+}
+
+bool is_expert(const ParameterInfo& parameter, const Names& path) {
+  static const Names names{"experts", "local_experts", "deepspeed_experts", "expert_weights"};
+  return parameter.expert_group || any_named(path, names) || class_ends_with(parameter, "Experts");
+}
+
+Role role_of(const ParameterInfo& parameter) {
+  if (parameter.role) return *parameter.role;
+  const Names path = components(parameter.name);
+  if (path.back().ends_with("bias") || path.back().starts_with("bias_")) return Role::bias;
+  if (is_norm(parameter)) return Role::norm;
+  if (is_embedding(parameter)) return Role::embedding;
+  if (parameter.shape.size() < 2) return Role::vector;
+  if (is_head(parameter, path)) return Role::lm_head;
+  return is_expert(parameter, path) ? Role::expert : Role::matrix;
+}
+
+}  // namespace
+
+const Names& role_names() {
+  static const Names names{"matrix", "embedding", "lm_head", "norm", "bias", "vector", "expert"};
+  return names;
+}
+
+std::string_view name_of(Role role) { return role_names()[static_cast<std::size_t>(role)]; }
+
+std::vector<Role> roles_of(std::span<const ParameterInfo> parameters) {
+  std::vector<Role> roles;
+  roles.reserve(parameters.size());
+  for (const ParameterInfo& parameter : parameters) {
+    const Role role = role_of(parameter);
+    if (parameter.tied_to && *parameter.tied_to >= roles.size()) {
+      throw Error("'" + parameter.name + "' is tied to a later parameter. Give the position of the first.");
+    }
+    // A head may be registered before the embedding that it shares.
+    if (parameter.tied_to && role == Role::embedding) roles[*parameter.tied_to] = role;
+    roles.push_back(role);
+  }
+  return roles;
+}
+
+Names components(std::string_view name) {
+  Names parts;
+  for (std::size_t dot = 0; dot != std::string_view::npos; name.remove_prefix(dot + 1)) {
+    dot = name.find('.');
+    parts.push_back(name.substr(0, dot));
+  }
+  return parts;
+}
+
+}  // namespace schuss

@@ -1,0 +1,20 @@
+/// What a parameter does in its model, judged by its name, its shape and the module that owns it.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "recipe/fields.h"
+#include "schuss/plan.h"
+
+namespace schuss {
+
+/// In the order of Role.
+const Names& role_names();
+
+std::vector<Role> roles_of(std::span<const ParameterInfo> parameters);
+
+/// The parts of a name between its dots.
+Names components(std::string_view name);
+
+}  // namespace schuss
