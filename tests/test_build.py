@@ -163,6 +163,15 @@ def test_the_planned_bytes_of_state_are_what_the_optimizer_holds(dtype, options)
     assert schuss.plan(net, options).state_bytes == held
 
 
+def test_a_plan_shows_the_engine_options_that_a_rules_name_implies():
+    net = make_net()
+    recipe = {"rule": "adam8bit", "groups": [{"role": "matrix", "rule": "lion"}]}
+    planned = [group.options["state_dtype"] for group in schuss.plan(net, recipe).groups]
+    assert (
+        planned == [group["state_dtype"] for group in schuss.build(net, recipe).param_groups] == ["int8"] * 2
+    )
+
+
 def test_build_reports_its_groups_and_warns_of_idle_patterns(caplog):
     entries = [{"role": "embedding", "weight_decay": 0, "tag": "table"}, {"match": "absent"}]
     with caplog.at_level(logging.INFO, "schuss"), pytest.warns(UserWarning, match="'absent'"):

@@ -58,8 +58,9 @@ class Inventory:
                 )
 
     def _visit(self, module: nn.Module, prefix: str, owner: tuple[str, ...], *, in_head: bool) -> None:
-        classes = _class_names(type(module))
-        if hasattr(type(module), "get_output_embeddings"):
+        kind: type = type(module)
+        classes = _class_names(kind)
+        if hasattr(kind, "get_output_embeddings"):
             self._heads.add(id(module.get_output_embeddings()))  # type: ignore[operator]
         if "FullyShardedDataParallel" in classes:
             self._note_whole_shapes(module, prefix)

@@ -67,6 +67,10 @@ void resolve_options(PlannedGroup& group, const CheckedRecipe& recipe) {
     add_tags(tags, recipe.entries[position].tags);
   }
   group.options = {{"rule", rule_of(stated)}};
+  // An engine option that the top-level rule's name implies, as adam8bit does, holds for all groups.
+  for (const auto& [key, value] : rule_defaults(rule_of(recipe.options))) {
+    if (engine_defaults().find(key) != nullptr) group.options[key] = value;
+  }
   group.options.update(rule_defaults(rule_of(stated)));
   group.options.update(checked_options(stated));
   multiply(group, recipe, &Entry::lr_mult, "lr_mult", "lr");
