@@ -55,4 +55,5 @@ $(VENV)/.runtime: pyproject.toml
 
 $(VENV)/.development: $(VENV)/.runtime
 	uv pip install --python $(VENV) --requirements pyproject.toml --group test --group lint
+	uv pip install --python $(VENV) --no-deps --group oracles
 	touch $@

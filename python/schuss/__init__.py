@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from schuss._optimizer import Optimizer as Optimizer
     from schuss._plan import plan as plan
     from schuss._recipe import Recipe as Recipe
+    from schuss.dialects import load_recipe as load_recipe
 
 # Each name is imported at first use, so that the command line starts without torch.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "Recipe": "_recipe",
     "SGD": "_classes",
     "build": "_build",
+    "load_recipe": "dialects",
     "plan": "_plan",
 }
 

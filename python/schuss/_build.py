@@ -6,9 +6,10 @@ import logging
 import warnings
 from typing import Any
 
-from schuss._model import Model
+from schuss._model import Inventory, Model
 from schuss._optimizer import Optimizer
-from schuss._plan import Predicates, RecipeSource, as_recipe, plan
+from schuss._plan import Predicates, as_recipe, plan_of
+from schuss.dialects import RecipeSource
 
 _log = logging.getLogger("schuss")
 
@@ -24,8 +25,9 @@ def build(
 
     It reports them to the logger "schuss", at level INFO.
     """
-    recipe = as_recipe(recipe, keywords)
-    planned = plan(model, recipe, predicates=predicates)
+    inventory = Inventory(model)
+    recipe = as_recipe(recipe, inventory, keywords)
+    planned = plan_of(inventory, recipe, predicates)
     for warning in planned.warnings:
         warnings.warn(warning, stacklevel=2)
     groups = [

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
-import schuss
 from schuss import _engine
 from schuss._model import Inventory, Model
 from schuss._recipe import Recipe
+from schuss.dialects import RecipeSource, load_recipe
 
-RecipeSource: TypeAlias = Recipe | Mapping[str, Any] | str | os.PathLike[str] | Sequence[str]
 Predicates: TypeAlias = Mapping[str, Callable[[str, Tensor], bool]]
 
 
@@ -87,11 +85,9 @@ def _cells(group: PlannedGroup) -> list[str]:
     ]
 
 
-def as_recipe(source: RecipeSource | None, keywords: Mapping[str, Any]) -> Recipe:
-    if source is None or isinstance(source, Recipe | Mapping):
-        return Recipe(source, **keywords)
-    recipe: Recipe = schuss.load_recipe(source, **keywords)
-    return recipe
+def as_recipe(source: RecipeSource | None, inventory: Inventory, keywords: Mapping[str, Any]) -> Recipe:
+    fp16 = any(described.dtype == "float16" and described.trainable for described in inventory.described)
+    return load_recipe({} if source is None else source, **{"fp16": fp16, **keywords})
 
 
 def plan(
@@ -106,8 +102,11 @@ def plan(
     `keywords` override the recipe. `predicates` maps a tag to a function of a parameter's name and tensor,
     which replaces the selectors of the entries that give that tag.
     """
-    checked = as_recipe(recipe, keywords)._checked
     inventory = Inventory(model)
+    return plan_of(inventory, as_recipe(recipe, inventory, keywords), predicates)
+
+
+def plan_of(inventory: Inventory, recipe: Recipe, predicates: Predicates | None) -> Plan:
     names = [described.name for described in inventory.described]
     tensors = inventory.tensors
 
@@ -115,7 +114,7 @@ def plan(
         return lambda position: bool(predicate(names[position], tensors[position]))
 
     tests = {tag: by_position(predicate) for tag, predicate in (predicates or {}).items()}
-    found, left_out, warnings = checked.plan(inventory.described, tests)
+    found, left_out, warnings = recipe._checked.plan(inventory.described, tests)
     groups = [
         PlannedGroup(
             [names[i] for i in members],

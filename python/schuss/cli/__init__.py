@@ -8,6 +8,9 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from schuss.cli.convert import convert
+from schuss.cli.plan import plan
+
 
 class _Commands(TyperGroup):
     """Shows what the user can mend as one message, not as a traceback."""
@@ -28,3 +31,7 @@ app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pre
 @app.callback()
 def _main() -> None:
     """A fused optimizer engine for training language models."""
+
+
+app.command()(convert)
+app.command()(plan)

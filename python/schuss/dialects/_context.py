@@ -1,0 +1,53 @@
+"""What a dialect knows besides its config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from schuss.dialects._section import Options, Section
+
+
+class Context:
+    """The caller's keywords, and the warnings so far.
+
+    A dialect takes the keywords that it must know while it translates: floors become ratios of `lr`, and
+    lengths follow from `total_steps`. Those that it leaves are applied to the finished recipe.
+    """
+
+    def __init__(self, keywords: Mapping[str, Any], folder: Path, fp16: bool | None) -> None:
+        self.keywords = keywords
+        self.folder = folder
+        self.fp16 = fp16  # Whether the parameters are float16, if known.
+        self.warnings: dict[str, None] = {}
+        self._taken = Section(keywords)
+
+    def lr(self, configured: float | None) -> Any:
+        return self._taken.number("lr", configured)
+
+    def total_steps(self) -> int | None:
+        return self._taken.count("total_steps", None, low=1)  # type: ignore[no-any-return]
+
+    def warmup_steps(self) -> int | None:
+        return self._taken.count("warmup_steps", None)  # type: ignore[no-any-return]
+
+    def resume_step(self) -> int | None:
+        return self._taken.count("resume_step", None)  # type: ignore[no-any-return]
+
+    def keywords_left(self) -> Options:
+        return {key: self.keywords[key] for key in self._taken.unread()}
+
+    def warn(self, section: Section, key: str | None, why: str) -> None:
+        self.warnings[f"'{section.name(key)}' {why}"] = None
+
+    def warn_of_unread(self, section: Section) -> None:
+        """For a section in which the source ignores unknown keys."""
+        section.check_typos()
+        for key in section.unread():
+            self.warn(section, key, "has no effect.")
+
+    def spelling(self, section: Section, key: str, *older: str) -> str:
+        """Which name of a key the section uses."""
+        used = section.only_one(key, *older) or key
+        if used != key:
+            self.warn(section, used, f"is an old spelling of '{key}'.")
+        return used

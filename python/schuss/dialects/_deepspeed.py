@@ -1,0 +1,193 @@
+"""DeepSpeed's ds_config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from schuss.dialects._context import Context
+from schuss.dialects._deepspeed_schedules import rate_and_schedule
+from schuss.dialects._section import Keys, Options, Section
+
+_ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
+_RULES: dict[str, Options] = {
+    "Adam": {"rule": "adamw", **_ADAM, "bias_correction": True, "amsgrad": False},
+    "AdamW": {"rule": "adamw", **_ADAM, "bias_correction": True, "amsgrad": False},
+    "Lamb": {
+        "rule": "ds.fusedlamb",
+        **_ADAM,
+        "bias_correction": True,
+        "eps_inside_sqrt": False,
+        "min_coeff": 0.01,
+        "max_coeff": 10.0,
+    },
+    "Lion": {"rule": "lion", "lr": 1e-3, "betas": [0.9, 0.999], "weight_decay": 0.0},
+    "SGD": {
+        "rule": "sgd",
+        "lr": 1e-3,
+        "momentum": 0.0,
+        "dampening": 0.0,
+        "weight_decay": 0.0,
+        "nesterov": False,
+    },
+}
+_ABSENT = (
+    *("Muon", "OneBitAdam", "ZeroOneAdam", "OneBitLamb", "MuAdam", "MuAdamW", "MuSGD"),
+    *("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "LBFGS", "NAdam", "RAdam", "RMSprop", "Rprop"),
+)
+
+# The keyword that fills each "auto", as the Hugging Face Trainer does from its arguments.
+_AUTO = {
+    ("optimizer", "params", "lr"): "lr",
+    ("optimizer", "params", "betas"): "betas",
+    ("optimizer", "params", "eps"): "eps",
+    ("optimizer", "params", "weight_decay"): "weight_decay",
+    ("scheduler", "params", "warmup_max_lr"): "lr",
+    ("scheduler", "params", "warmup_num_steps"): "warmup_steps",
+    ("scheduler", "params", "total_num_steps"): "total_steps",
+    ("gradient_clipping",): "max_grad_norm",
+}
+
+
+def translate(document: Mapping[str, Any], context: Context) -> Options:
+    config = _filled(document, context)
+    if "optimizer" in config:
+        recipe = _rule(config.section("optimizer"), context)
+    elif "rule" in context.keywords:
+        recipe = {key: context.keywords[key] for key in ("rule", "lr") if key in context.keywords}
+    else:
+        config.check_typos()
+        config.fail("optimizer", "is missing. Pass the program's own optimizer as keywords: rule, lr, ...")
+    if "scheduler" in config:
+        recipe |= rate_and_schedule(config.section("scheduler"), recipe, context)
+    return recipe | _engine_options(config, context)
+
+
+def engine_options(document: Mapping[str, Any], context: Context) -> Options:
+    """All but the rule and the schedule, for a program that brings those itself."""
+    return _engine_options(_filled({**document, "optimizer": None, "scheduler": None}, context), context)
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def _filled(document: Mapping[str, Any], context: Context) -> Section:
+    """The config with each "auto" taken from the keywords."""
+    still_open = {}
+    for keys, keyword in _AUTO.items():
+        value: Any = document
+        for key in keys:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        if _is_auto(value) and keyword not in context.keywords:
+            still_open[".".join(keys)] = keyword
+    if still_open:
+        keywords = ", ".join(dict.fromkeys(still_open.values()))
+        raise ValueError(f'These are "auto": {", ".join(still_open)}. Pass the keywords {keywords}.')
+
+    def fill(keys: Keys, value: Any) -> Any:
+        if not _is_auto(value):
+            return value
+        if keys == ("scheduler", "params", "warmup_min_lr"):
+            return 0
+        if keys == ("gradient_clipping",):
+            return context.keywords["max_grad_norm"] or 0
+        return context.keywords[_AUTO[keys]] if keys in _AUTO else value  # type: ignore[index]
+
+    return Section(document, resolve=fill)
+
+
+def _rule(optimizer: Section, context: Context) -> Options:
+    name = optimizer.choice("type", (*_RULES, *_ABSENT))
+    if name in _ABSENT:
+        optimizer.fail("type", f"is {name}, which schuss does not have. Choose another optimizer.")
+    params = optimizer.section("params")
+    if "max_grad_norm" in params:
+        params.fail("max_grad_norm", "is refused by DeepSpeed too. Use 'gradient_clipping' at the top level.")
+    options = dict(_RULES[name])
+    if options["rule"] == "adamw":
+        if not params.flag("adam_w_mode", True) and name == "Adam":
+            options["rule"] = "adam"
+        if params.flag("torch_adam") and options["rule"] == "adamw":
+            options["weight_decay"] = 0.01
+    options |= params.like(options)
+    options["lr"] = context.lr(options["lr"])
+    params.pass_over("set_grad_none", "foreach", "fused")
+    params.check_all_read()
+    optimizer.pass_over("legacy_fusion")
+    context.warn_of_unread(optimizer)
+    return options
+
+
+def _engine_options(config: Section, context: Context) -> Options:
+    if "gradient_clipping" not in config and "max_grad_norm" not in context.keywords:
+        context.warn(
+            config, "gradient_clipping", "is absent, so it is 1.0. Older releases of DeepSpeed took 0."
+        )
+    options = {"max_grad_norm": config.number("gradient_clipping", 1.0) or None}
+    options |= _fp16(config.section("fp16"), context)
+    options |= _bf16(config.section(context.spelling(config, "bf16", "bfloat16")), context)
+    options |= _zero(config, context)
+    autocast = config.section("torch_autocast")
+    if autocast.flag("enabled") and "bf" not in autocast.text("dtype", "float16").lower():
+        options["loss_scale"] = {"style": "torch"}
+    config.refuse_if("amp", config.section("amp").flag("enabled"), "Apex's mixed precision")
+    config.check_typos()
+    return options
+
+
+def _fp16(fp16: Section, context: Context) -> Options:
+    if _is_auto(fp16.get("enabled")):
+        enabled = context.fp16
+        if enabled is None and "loss_scale" not in context.keywords:
+            context.warn(
+                fp16, "enabled", 'is "auto", and there is no model to ask. For float16, pass fp16=True.'
+            )
+    else:
+        enabled = fp16.flag("enabled")
+    if not enabled:
+        fp16.check_typos()
+        return {}
+    dynamic = {
+        "style": "deepspeed",
+        "initial": 2.0 ** fp16.number("initial_scale_power", 16, high=127),
+        "window": fp16.count("loss_scale_window", 1000, low=1),
+        "hysteresis": max(fp16.count("hysteresis", 2), 1),
+        "consecutive_hysteresis": fp16.flag("consecutive_hysteresis"),
+        "min": fp16.positive("min_loss_scale", 1.0),
+    }
+    options = {"loss_scale": fp16.number("loss_scale", 0) or dynamic}
+    if fp16.flag("fp16_master_weights_and_grads"):
+        options["master"] = "none"
+    fp16.pass_over("auto_cast")
+    context.warn_of_unread(fp16)
+    return options
+
+
+def _bf16(bf16: Section, context: Context) -> Options:
+    enabled = not context.fp16 if _is_auto(bf16.get("enabled")) else bf16.flag("enabled")
+    options: Options = {}
+    if bf16.flag("bf16_master_weights_and_grads"):
+        options["master"] = "none"
+    if bf16.flag("bf16_optimizer_states"):
+        options["state_dtype"] = "bf16"
+    if "check_grad_overflow" in bf16:
+        options["skip_nonfinite"] = bf16.flag("check_grad_overflow")
+    bf16.pass_over("immediate_grad_update")
+    context.warn_of_unread(bf16)
+    return options if enabled else {}
+
+
+def _zero(config: Section, context: Context) -> Options:
+    if isinstance(config.get("zero_optimization"), bool):  # The first releases had only stage 1.
+        return {"shard": True} if config.flag("zero_optimization") else {}
+    zero = config.section("zero_optimization")
+    stage = zero.number("stage", 0, high=3)
+    offload = zero.section("offload_optimizer")
+    device = offload.choice("device", ("none", "cpu", "nvme"), "cpu" if zero.flag("cpu_offload") else "none")
+    zero.refuse_if("zenflow", "zenflow" in zero, "ZenFlow's delayed updates")
+    zero.pass_over("cpu_offload_params", "cpu_offload_param", "offload_param")
+    zero.check_typos()
+    if not stage:
+        return {}
+    if device == "nvme":
+        context.warn(offload, "device", "is nvme, but the state stays in the host's memory.")
+    return {"shard": True} | ({} if device == "none" else {"offload": True})

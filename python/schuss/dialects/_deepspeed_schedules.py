@@ -1,0 +1,94 @@
+"""DeepSpeed's own schedulers."""
+
+from schuss.dialects._context import Context
+from schuss.dialects._schedules import Schedule, power_law, ratio, sequence, shape
+from schuss.dialects._section import Options, Section
+
+_OWN = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle")
+
+
+def rate_and_schedule(scheduler: Section, rule: Options, context: Context) -> Options:
+    """The peak rate, which most of these schedulers state themselves, and the schedule."""
+    try:
+        name = scheduler.choice("type", _OWN)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} For one of torch's, remove 'scheduler' and attach it to the optimizer."
+        ) from None
+    params = scheduler.section("params")
+    total = context.total_steps()
+    if name == "LRRangeTest":
+        lr, schedule = _range_test(params, context)
+    elif name == "OneCycle":
+        lr, schedule = _one_cycle(params, rule, context)
+    else:
+        lr, schedule = _warmup_family(name, params, rule.get("lr"), total, context)
+    params.refuse_if(
+        "last_batch_iteration", params.number("last_batch_iteration", -1, low=-1) != -1, "a late start"
+    )
+    params.check_all_read()
+    context.warn_of_unread(scheduler)
+    return {"lr": lr, "schedule": schedule, "fixed_fields": ["lr"]}
+
+
+def _warmup_family(
+    name: str, params: Section, lr: float | None, total: int | None, context: Context
+) -> tuple[float, Schedule]:
+    """These count from the second update, and the first uses their lowest rate."""
+    if name != "WarmupCosineLR":
+        lr = params.number("warmup_max_lr", 1e-3 if name == "WarmupDecayLR" else lr)
+    lr = context.lr(lr)
+    if lr is None:
+        params.fail(None, "has no peak rate, and there is no 'optimizer'. Pass lr.")
+    stated, steps = params.count("warmup_num_steps", 1000), context.warmup_steps()
+    warmup = max(2, stated if steps is None else steps)
+    if name == "WarmupCosineLR":
+        first, start = 0.0, params.number("warmup_min_ratio", 0.0)
+    else:
+        first = start = ratio(params.number("warmup_min_lr", 0.0), lr)
+    is_log = params.choice("warmup_type", ("log", "linear"), "log") == "log"
+    rise = shape("log", start, 1, warmup - 1) if is_log else shape("linear", start, 1, warmup)
+    if name == "WarmupLR":
+        return lr, sequence([first, rise], [1])
+
+    params.pass_over("total_num_steps")
+    length = (total or params.count("total_num_steps", low=1)) - warmup
+    if name == "WarmupDecayLR":
+        fall = shape("linear", 1, start, length)
+    else:
+        fall = shape("cosine", 1, params.number("cos_min_ratio", 1e-4), max(length, 1), offset=1)
+    return lr, sequence([first, rise, fall], [1, warmup + 1])
+
+
+def _range_test(params: Section, context: Context) -> tuple[float, Schedule]:
+    size = params.count("lr_range_test_step_size", 2000, low=1)
+    stair = {"stair": size} if params.flag("lr_range_test_staircase") else {}
+    rise = shape("linear", 1, 1 + params.number("lr_range_test_step_rate", 1.0), size, hold=False, **stair)
+    return context.lr(params.number("lr_range_test_min_lr", 1e-3)), rise
+
+
+def _one_cycle(params: Section, rule: Options, context: Context) -> tuple[float, Schedule]:
+    if params.flag("cycle_momentum", True) and rule["rule"] != "sgd":
+        params.fail(
+            "cycle_momentum", "is on by default, and schuss has no schedule for betas. Set it to false."
+        )
+    params.pass_over("cycle_min_mom", "cycle_max_mom", "decay_mom_rate")
+    lr = context.lr(params.number("cycle_max_lr"))
+    low = ratio(params.number("cycle_min_lr"), lr)
+    up = params.count("cycle_first_step_size", 2000, low=1)
+    down = params.count("cycle_second_step_size", up)
+    up_stairs = params.count("cycle_first_stair_count", 0)
+    down_stairs = params.count("cycle_second_stair_count", up_stairs)
+    rate, size = params.number("decay_lr_rate", 0.0), params.number("decay_step_size", 0)
+    after = power_law(size / rate, -1, low) if rate and size else low
+    halves = [_half_cycle(low, up, up_stairs, rising=True), _half_cycle(low, down, down_stairs, rising=False)]
+    return lr, sequence([*halves, after], [up, up + down])
+
+
+def _half_cycle(low: float, length: int, stairs: int, rising: bool) -> Schedule:
+    if not stairs or not length:
+        return shape("linear", low, 1, length) if rising else shape("linear", 1, low, length)
+    # Positions are multiplied by the number of stairs, so that each edge is an exact whole number.
+    top = length * stairs
+    position = shape("linear", 0, stairs, 1) if rising else shape("linear", top, top - stairs, 1)
+    return {"compose": [shape("linear", low, 1, top, stair=length), position | {"hold": False}]}

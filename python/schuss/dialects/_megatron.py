@@ -1,0 +1,154 @@
+"""Megatron-DeepSpeed's flags."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from schuss.dialects import _deepspeed
+from schuss.dialects._context import Context
+from schuss.dialects._documents import read_document
+from schuss.dialects._megatron_schedules import schedules
+from schuss.dialects._section import Options, Section
+
+# The rule of each --optimizer that takes the --adam-* flags.
+_LIKE_ADAM: dict[str, Options] = {
+    "adam": {"rule": "adam"},
+    "adamw": {"rule": "adamw"},
+    "apex.adam": {"rule": "adamw"},
+    "adam8bit": {"rule": "adamw", "state_dtype": "int8"},
+    "adamwschedulefree": {"rule": "adamwschedulefree"},
+    "ds.fusedlamb": {"rule": "ds.fusedlamb"},
+    "ipex.lamb": {"rule": "ipex.lamb"},
+    "ipex.fusedlamb": {"rule": "ipex.lamb"},
+}
+_LIKE_SGD = {"sgd": "sgd", "apex.sgd": "sgd", "sgdschedulefree": "sgdschedulefree"}
+_ABSENT = (
+    *("adopt", "muonclip", "ds.onebitlamb", "muon", "shampoo", "dshampooadamw", "galore_adafactor"),
+    *("galore_adamw", "galore_adamw8bit", "galore_adamw8bit_per_layer"),
+    *("galoreadamw", "galoreadamw8bit", "galoreadamw8bitperlayer"),
+)
+
+_SCALE_FLAGS = (
+    "--loss-scale",
+    "--initial-loss-scale",
+    "--min-loss-scale",
+    "--loss-scale-window",
+    "--hysteresis",
+)
+# Flags that only some rules, schedules or precisions read.
+_SOMETIMES_READ = (
+    *("--adam-beta1", "--adam-beta2", "--adam-eps", "--sgd-momentum"),
+    *("--sophiag-beta1", "--sophiag-beta2", "--sophiag-rho"),
+    *("--constant-lr", "--lr-cooldown-fraction", "--lr-constant-fraction", "--timescale"),
+    *("--lr-constant-tokens", "--lr-cooldown-tokens"),
+    *("--lr_constant_plus_cooldown", "--lr_constant_plus_cooldown_frac"),
+    *("--clip-grad", "--deepspeed_config", *_SCALE_FLAGS),
+)
+# A flag that starts like this concerns the optimizer, so it cannot be passed over. Other forks have more.
+_OURS = (
+    *("--lr-", "--adam-", "--decoupled-", "--weight-decay-", "--no-weight-decay", "--wd-", "--clip-"),
+    *("--optimizer-", "--exp-avg-", "--use-precision-aware-optimizer"),
+)
+
+
+def translate(document: Mapping[str, Any], context: Context) -> Options:
+    flags = Section(document)
+    if "--warmup" in flags:
+        flags.fail("--warmup", "was removed from Megatron. Use --lr-warmup-fraction.")
+    recipe = _rule(flags, context) | schedules(flags, context)
+    if recipe["rule"] == "adam" and recipe["weight_decay"]:
+        context.warn(
+            flags,
+            "--optimizer",
+            "is adam, which in Megatron-DeepSpeed adds the decay to the gradient. For the decoupled decay "
+            "that Megatron-LM means by that word, use adamw.",
+        )
+    recipe |= _placement(flags)
+    recipe |= _from_deepspeed(flags, context) if flags.flag("--deepspeed") else _clipping_and_scaling(flags)
+    recipe |= _resuming(flags, context)
+    recipe["groups"] = [{"any": [{"match": "*.bias"}, {"ndim": 1}], "wd_mult": 0.0, "tag": "no_decay"}]
+
+    unused = [flag for flag in flags.unread() if flag in _SOMETIMES_READ]
+    for flag in unused:
+        context.warn(flags, flag, "has no effect with these flags.")
+    flags.pass_over(*_SOMETIMES_READ)
+    flags.check_typos()
+    for flag in flags.unread():
+        flags.refuse_if(flag, flag.startswith(_OURS), "a setting of another fork of Megatron")
+    return recipe
+
+
+def _rule(flags: Section, context: Context) -> Options:
+    name = flags.choice("--optimizer", (*_LIKE_ADAM, *_LIKE_SGD, "sophiag", "adafactor", *_ABSENT), "adam")
+    flags.pass_over("--cpu_torch_adam", "--schedulefree-for-each")
+    if name in _ABSENT:
+        flags.fail("--optimizer", f"is {name}, which schuss does not have. Choose another optimizer.")
+    if (flags.flag("--ds_fused_adam") or flags.flag("--cpu-optimizer")) and name == "adam":
+        name = "adamw"
+    if name in _LIKE_SGD:
+        return {"rule": _LIKE_SGD[name], "momentum": flags.number("--sgd-momentum", 0.9)}
+    if name == "sophiag":
+        betas = [flags.number("--sophiag-beta1", 0.9), flags.number("--sophiag-beta2", 0.95)]
+        return {"rule": name, "betas": betas, "rho": flags.number("--sophiag-rho", 0.01)}
+    if name == "adafactor":
+        return {"rule": name, "scale_parameter": False, "relative_step": False}
+    if name == "adam8bit" and any(f"--adam-{key}" in flags for key in ("beta1", "beta2", "eps")):
+        context.warn(
+            flags, "--optimizer", f"is {name}, for which Megatron drops the --adam-* flags. Here they apply."
+        )
+    return _LIKE_ADAM[name] | _adam(flags)
+
+
+def _adam(flags: Section) -> Options:
+    betas = [flags.number("--adam-beta1", 0.9), flags.number("--adam-beta2", 0.999)]
+    return {"betas": betas, "eps": flags.number("--adam-eps", 1e-8)}
+
+
+def _placement(flags: Section) -> Options:
+    switches = {
+        "--use-distributed-optimizer": "shard",
+        "--cpu-optimizer": "offload",
+        "--create-moe-param-group": "moe_groups",
+    }
+    return {option: True for flag, option in switches.items() if flags.flag(flag)}
+
+
+def _clipping_and_scaling(flags: Section) -> Options:
+    options = {"max_grad_norm": flags.number("--clip-grad", 1.0) or None, "main_grad": True}
+    half = flags.only_one("--fp16", "--bf16")
+    if (half or flags.flag("--use-distributed-optimizer")) and flags.number("--loss-scale", 0):
+        options["loss_scale"] = flags.number("--loss-scale")
+    elif flags.flag("--fp16"):
+        options["loss_scale"] = {
+            "style": "megatron",
+            "initial": flags.positive("--initial-loss-scale", 2.0**32),
+            "window": flags.count("--loss-scale-window", 1000, low=1),
+            "hysteresis": flags.count("--hysteresis", 2, low=1),
+            "min": flags.positive("--min-loss-scale", 1.0),
+        }
+    return options
+
+
+def _from_deepspeed(flags: Section, context: Context) -> Options:
+    """With --deepspeed, its JSON decides on clipping, loss scaling and placement."""
+    stated = Path(flags.text("--deepspeed_config"))
+    path = next((path for path in (context.folder / stated, stated) if path.is_file()), None)
+    if path is None:
+        flags.fail(
+            "--deepspeed_config", f"names {stated}, which is neither beside the flags nor in this folder."
+        )
+    context.fp16 = flags.only_one("--fp16", "--bf16") == "--fp16"
+    try:
+        document = read_document(path)
+        if not isinstance(document, Mapping):
+            raise ValueError("It is no DeepSpeed config.")
+        return _deepspeed.engine_options(document, context)
+    except ValueError as error:
+        raise ValueError(f"in {path}: {error}") from None
+
+
+def _resuming(flags: Section, context: Context) -> Options:
+    saved = "--use-checkpoint-opt_param-scheduler"
+    if flags.only_one("--override-opt_param-scheduler", saved) == saved:
+        context.warn(flags, saved, "restores only the position: these flags define the schedule.")
+    return {"fixed_fields": ["lr", "weight_decay"]}

@@ -1,0 +1,27 @@
+"""Imports the training codebases that the dialects are checked against."""
+
+import importlib
+import sys
+from unittest import mock
+
+# OLMo and OLMo-core import libraries for storage and data loading, which their optimizers never call.
+_STORAGE = (
+    *("boto3", "botocore", "botocore.config", "botocore.exceptions", "datasets", "bettermap"),
+    *("cached_path", "cached_path.schemes", "google", "google.api_core", "google.api_core.retry"),
+)
+
+
+class _SchemeClient:
+    recoverable_errors = ()
+
+
+def import_upstream(name):
+    absent = {
+        module: mock.MagicMock(SchemeClient=_SchemeClient) for module in _STORAGE if module not in sys.modules
+    }
+    sys.modules.update(absent)
+    try:
+        return importlib.import_module(name)
+    finally:
+        for module in absent:
+            del sys.modules[module]
