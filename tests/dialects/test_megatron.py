@@ -128,14 +128,7 @@ def test_flags_mean_what_they_do_in_megatron(more, expected):
 @pytest.mark.parametrize(
     "name",
     [
-        *(
-            "adam",
-            "adamw",
-            "apex.adam",
-            "apex.sgd",
-            "adamwschedulefree",
-            "sgdschedulefree",
-        ),
+        *("adam", "adamw", "apex.adam", "adam8bit", "sgd", "apex.sgd"),
         *("ds.fusedlamb", "ipex.lamb", "ipex.fusedlamb", "sophiag", "adafactor"),
     ],
 )
