@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 
 from schuss.cli.convert import convert
 from schuss.cli.plan import plan
+from schuss.cli import bench, demo, info
 
 
 class _Commands(TyperGroup):
@@ -35,3 +36,6 @@ def _main() -> None:
 
 app.command()(convert)
 app.command()(plan)
+app.command("demo")(demo.command)
+app.command("bench")(bench.command)
+app.command("info")(info.command)

@@ -1,0 +1,21 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU where there is one")
+]
+
+
+def _in_a_folder(path: Path | None) -> Path | None:
+    if path and not path.parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {path.parent}. Create it, or choose another path.")
+    return path
+
+
+def output_option(description: str, *names: str) -> Any:
+    """A file that is written after a long run, and so is checked before it."""
+    return typer.Option(*names, help=description, dir_okay=False, writable=True, callback=_in_a_folder)

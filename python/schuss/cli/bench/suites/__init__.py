@@ -1,0 +1,1 @@
+"""One module per suite; `harness` says what a module provides."""
