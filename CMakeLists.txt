@@ -55,6 +55,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
 endif()
 
+file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
+  src/formats/*.h src/rules/*.h src/decide/*.h)
+list(APPEND device_headers lane/base.h lane/lane.h cuda/shape.h cuda/block.h cuda/fragment.h cuda/kernels.h)
+list(TRANSFORM device_headers PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE device_header_paths)
+add_custom_command(OUTPUT embedded_headers.cpp
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src "-DHEADERS=${device_headers}"
+    -DOUTPUT=embedded_headers.cpp -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+  DEPENDS ${device_header_paths} cmake/embed.cmake
+  VERBATIM)
+target_sources(schuss PRIVATE ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
+
 if(NOT SKBUILD)
   include(cmake/package.cmake)
 endif()

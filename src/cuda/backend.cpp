@@ -1,12 +1,97 @@
 #include "step/backend.h"
 
+#include "cuda/gpu.h"
+#include "cuda/shape.h"
 #include "schuss/value.h"
 
 namespace schuss {
+namespace cuda {
+namespace {
 
-std::unique_ptr<Backend> make_cuda_backend(int device) {
-  throw Error("a parameter is on cuda:" + std::to_string(device) +
-              ", but this build runs on the CPU only. Move it.");
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int device) : gpu_(Gpu::at(device)) {
+    const Gpu::Scope scope(gpu_);
+    stages_ = gpu_.stage_kernel();
+    notice_ = static_cast<u64*>(gpu_.pinned(64));
+    *notice_ = 0;
+  }
+
+  void use(void* stream, int /*threads*/) override { stream_ = static_cast<Stream>(stream); }
+
+  bool capturing() override {
+    const Gpu::Scope scope(gpu_);
+    int status = 0;
+    driver().check(driver().cuStreamIsCapturing(stream_, &status), "asking whether a graph is being captured");
+    return status != 0;
+  }
+
+  void cut(Job& job, const Variant& variant) const override {
+    static const i64 kM = std::getenv("TUNE_M") ? atoi(std::getenv("TUNE_M")) : 32768;
+    static const i64 kU = std::getenv("TUNE_U") ? atoi(std::getenv("TUNE_U")) : 8192;
+    cut_evenly(job, variant.measure ? kM : variant.columns() != 0 ? greater<i64>(kU, 16384) : kU);
+    if (!variant.factored) return;
+    job.strip_columns = formats::kBlock;
+    job.band_rows = 128;
+  }
+
+  void prepare(const Variant& variant) override {
+    const Gpu::Scope scope(gpu_);
+    gpu_.sweep_kernel(variant);
+  }
+
+  void run(std::span<const Command> commands) override {
+    const Gpu::Scope scope(gpu_);
+    for (const Command& command : commands) {
+      Launch launch = command.launch;
+      int stage = static_cast<int>(command.stage);
+      void* arguments[] = {&launch, &stage};
+      const Function kernel = command.is_sweep ? gpu_.sweep_kernel(command.variant) : stages_;
+      const auto blocks = static_cast<unsigned>(command.is_sweep ? launch.chunks : command.teams);
+      driver().check(driver().cuLaunchKernel(kernel, blocks, 1, 1, kThreads, 1, 1, 0, stream_, arguments, nullptr),
+                     "launching a kernel");
+    }
+  }
+
+  void upload(void* to, const void* from, std::size_t bytes) override {
+    const Gpu::Scope scope(gpu_);
+    gpu_.upload(to, from, bytes, stream_, capturing());
+  }
+
+  void download(void* to, const void* from, std::size_t bytes) override {
+    if (bytes == 0) return;
+    if (capturing()) throw Error("values cannot be read from the GPU while a graph is being captured. Ask after a replay.");
+    const Gpu::Scope scope(gpu_);
+    // The whole device, since a graph may have been replayed on any stream.
+    driver().check(driver().cuCtxSynchronize(), "waiting for the GPU");
+    driver().check(driver().cuMemcpyDtoH_v2(to, reinterpret_cast<Address>(from), bytes), "reading results");
+  }
+
+  volatile u64* notice() override { return notice_; }
+
+ private:
+  Gpu& gpu_;
+  Function stages_;
+  volatile u64* notice_;
+  Stream stream_ = nullptr;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique<cuda::CudaBackend>(device); }
+
+std::vector<std::string> cache_cuda_kernels(std::span<const Variant> sweeps, int architecture) {
+  std::vector<cuda::Source> sources = {cuda::Source::of_stages()};
+  for (const Variant& variant : sweeps) sources.push_back(cuda::Source::of_sweep(variant));
+  std::vector<std::string> files;
+  for (const cuda::Source& source : sources) {
+    files.push_back(cuda::compile(source, architecture).file);
+    if (!files.back().empty()) continue;
+    throw Error("the kernel cache '" + cuda::cache_directory().string() +
+                "' cannot be written. Set SCHUSS_CACHE_DIR to a folder that can.");
+  }
+  return files;
 }
 
 }  // namespace schuss

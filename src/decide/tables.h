@@ -13,23 +13,28 @@ namespace schuss {
 
 using rules::kPlanes;
 
-/// Room for any rule's Options or Coefficients.
+/// Room for any rule's Options or Coefficients. It is copied by words, where a GPU would copy it by bytes.
 template <int kBytes>
 struct alignas(8) Opaque {
-  unsigned char bytes[kBytes];
+  u32 words[kBytes / 4];
 
   template <class T>
   [[nodiscard]] SCHUSS_INLINE T get() const {
-    static_assert(sizeof(T) <= kBytes);
-    T value;
-    lane::copy_bytes<sizeof(T)>(&value, this);
-    return value;
+    Words<T> own;
+    for (unsigned i = 0; i < sizeof(T) / 4; ++i) own.words[i] = words[i];
+    return lane::bit_cast<T>(own);
   }
   template <class T>
   SCHUSS_INLINE void set(const T& value) {
-    static_assert(sizeof(T) <= kBytes);
-    lane::copy_bytes<sizeof(T)>(this, &value);
+    const auto own = lane::bit_cast<Words<T>>(value);
+    for (unsigned i = 0; i < sizeof(T) / 4; ++i) words[i] = own.words[i];
   }
+
+  template <class T>
+  struct Words {
+    static_assert(sizeof(T) <= kBytes && sizeof(T) % 4 == 0);
+    u32 words[sizeof(T) / 4];
+  };
 };
 
 /// A number that the host knows, or one that only the device does.

@@ -9,7 +9,7 @@
 #include <math.h>
 // Always inlined, so that no copy built for one instruction set is left for the linker to share.
 #define SCHUSS_INLINE [[gnu::always_inline]] inline
-#define SCHUSS_UNROLL _Pragma("GCC unroll 16")
+#define SCHUSS_UNROLL _Pragma("GCC unroll 32")
 #endif
 
 namespace schuss {

@@ -16,21 +16,16 @@ using Bits = typename Traits<V>::Bits;
 template <class V>
 using Ints = typename Traits<V>::Ints;
 
-template <int kBytes, class To, class From>
-SCHUSS_INLINE void copy_bytes(To* to, const From* from) {
-#ifdef __CUDACC_RTC__
-  memcpy(__builtin_assume_aligned(to, alignof(To)), __builtin_assume_aligned(from, alignof(From)), kBytes);
-#else
-  __builtin_memcpy(static_cast<void*>(to), from, kBytes);
-#endif
-}
-
 template <class To, class From>
 SCHUSS_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
+#ifdef __CUDACC_RTC__
   To to;
-  copy_bytes<sizeof(To)>(&to, &from);
+  memcpy(&to, &from, sizeof(To));
   return to;
+#else
+  return __builtin_bit_cast(To, from);
+#endif
 }
 
 /// `x` in every lane. Subtraction, unlike addition, keeps the sign of a zero.

@@ -3,6 +3,8 @@
 
 #include <memory>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "decide/stages.h"
 #include "decide/variant.h"
@@ -50,5 +52,7 @@ inline void cut_evenly(Job& job, i64 elements) {
 
 std::unique_ptr<Backend> make_cpu_backend();
 std::unique_ptr<Backend> make_cuda_backend(int device);
+/// Compiles these sweeps and the stages into the cache, without a GPU, and returns their files.
+std::vector<std::string> cache_cuda_kernels(std::span<const Variant> sweeps, int architecture);
 
 }  // namespace schuss

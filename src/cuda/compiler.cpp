@@ -1,0 +1,150 @@
+#include "cuda/compiler.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <memory>
+#include <random>
+#include <sstream>
+#include <vector>
+
+#include "cuda/libraries.h"
+#include "cuda/shape.h"
+#include "schuss/value.h"
+
+namespace schuss::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+// No fused multiply-adds, so that the GPU rounds as the CPU does.
+constexpr const char* kOptions[] = {"--std=c++20", "--device-as-default-execution-space", "--fmad=false"};
+
+/// FNV-1a, which unlike std::hash is the same in every build.
+u64 digest(std::string_view text, u64 state = 0xcbf29ce484222325) {
+  for (const char byte : text) state = (state ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
+  return state;
+}
+
+std::string hex(u64 number) {
+  std::ostringstream text;
+  text.fill('0');
+  text.width(16);
+  text << std::hex << number;
+  return text.str();
+}
+
+Source entry_point(const std::string& name, const std::string& parameters, const std::string& call) {
+  const char* tune = std::getenv("SCHUSS_TUNE");
+  return {name, std::string(tune ? tune : "#define SCHUSS_RUN 4\n#define SCHUSS_MIN 1") + "\n#include \"cuda/kernels.h\"\nextern \"C\" __global__ void __launch_bounds__(" + std::to_string(kThreads) +
+                    ", SCHUSS_MIN) " + name + "(const schuss::Launch launch" + parameters + ") { schuss::cuda::" + call + "; }\n"};
+}
+
+fs::path cache_file(const Source& source, int architecture) {
+  static const u64 library = [] {
+    u64 state = digest(std::to_string(nvrtc().major) + "." + std::to_string(nvrtc().minor));
+    for (const char* option : kOptions) state = digest(option, state);
+    for (const Header& header : embedded_headers()) state = digest(header.text, state);
+    return state;
+  }();
+  const fs::path directory = cache_directory();
+  if (directory.empty()) return {};
+  return directory / (source.name + "-sm_" + std::to_string(architecture) + "-" + hex(digest(source.text, library)) + ".cubin");
+}
+
+/// A file ends with the digest of the rest, as the driver would crash on one that a full disk has cut short.
+std::string read_cached(const fs::path& file) {
+  std::ostringstream content;
+  content << std::ifstream(file, std::ios::binary).rdbuf();
+  const std::string all = content.str();
+  const std::size_t size = all.size() - std::min<std::size_t>(all.size(), 16);
+  const std::string cubin = all.substr(0, size);
+  return all.substr(size) == hex(digest(cubin)) ? cubin : "";
+}
+
+/// Written under a name of its own and then renamed, so that any number of processes may race.
+bool write_cached(const fs::path& file, const std::string& cubin) {
+  std::error_code failure;
+  fs::create_directories(file.parent_path(), failure);
+  if (failure) return false;
+  std::random_device random;
+  const fs::path draft = file.string() + "." + hex(u64{random()} << 32 | random());
+  std::ofstream out(draft, std::ios::binary);
+  out << cubin << hex(digest(cubin));
+  out.close();
+  if (out) fs::rename(draft, file, failure);
+  const bool written = out && !failure;
+  fs::remove(draft, failure);
+  return written;
+}
+
+void check_architecture(int architecture) {
+  int count = 0;
+  nvrtc().nvrtcGetNumSupportedArchs(&count);
+  std::vector<int> known(count);
+  nvrtc().nvrtcGetSupportedArchs(known.data());
+  if (std::ranges::find(known, architecture) != known.end()) return;
+  std::string names;
+  for (const int one : known) names += " sm_" + std::to_string(one);
+  throw Error("NVRTC " + std::to_string(nvrtc().major) + "." + std::to_string(nvrtc().minor) + " cannot compile for sm_" +
+              std::to_string(architecture) + ". It knows" + names + ". Install a torch built for this GPU.");
+}
+
+std::string run_nvrtc(const Source& source, int architecture) {
+  check_architecture(architecture);
+  const Nvrtc& api = nvrtc();
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const Header& header : embedded_headers()) {
+    names.push_back(header.name);
+    texts.push_back(header.text);
+  }
+  const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
+  std::vector<const char*> options(std::begin(kOptions), std::end(kOptions));
+  options.push_back(target.c_str());
+
+  Program program = nullptr;
+  const std::unique_ptr<Program, int (*)(Program*)> owner(&program, api.nvrtcDestroyProgram);
+  std::size_t size = 0;
+  if (api.nvrtcCreateProgram(&program, source.text.c_str(), "kernel.cu", int(names.size()), texts.data(), names.data()) != 0 ||
+      api.nvrtcCompileProgram(program, int(options.size()), options.data()) != 0) {
+    api.nvrtcGetProgramLogSize(program, &size);
+    std::vector<char> log(size + 1);
+    api.nvrtcGetProgramLog(program, log.data());
+    throw std::runtime_error("NVRTC could not compile " + source.name + ":\n" + log.data());
+  }
+  api.nvrtcGetCUBINSize(program, &size);
+  std::string cubin(size, 0);
+  api.nvrtcGetCUBIN(program, cubin.data());
+  return cubin;
+}
+
+}  // namespace
+
+Source Source::of_sweep(const Variant& variant) {
+  const std::string code = hex(variant.pack());
+  return entry_point("schuss_sweep_" + code, "", "sweep<0x" + code + "ULL>(launch)");
+}
+
+Source Source::of_stages() { return entry_point("schuss_stage", ", int stage", "stage(launch, stage)"); }
+
+fs::path cache_directory() {
+  constexpr std::pair<const char*, const char*> kPlaces[] = {
+      {"SCHUSS_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "schuss"}, {"HOME", ".cache/schuss"}};
+  for (const auto& [variable, below] : kPlaces) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != 0) return fs::path(value) / below;
+  }
+  return {};
+}
+
+Compiled compile(const Source& source, int architecture) {
+  Compiled compiled = {.file = cache_file(source, architecture)};
+  compiled.cubin = read_cached(compiled.file);
+  if (!compiled.cubin.empty()) return compiled;
+  compiled.cubin = run_nvrtc(source, architecture);
+  if (!write_cached(compiled.file, compiled.cubin)) compiled.file.clear();
+  return compiled;
+}
+
+}  // namespace schuss::cuda

@@ -1,0 +1,38 @@
+/// Compiles kernels with NVRTC, and keeps them on disk.
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "decide/variant.h"
+
+namespace schuss::cuda {
+
+struct Header {
+  const char *name, *text;
+};
+
+/// The freestanding headers, as they were when the library was built.
+std::span<const Header> embedded_headers();
+
+/// One entry point, and the program that defines it.
+struct Source {
+  std::string name, text;
+
+  static Source of_sweep(const Variant& variant);
+  static Source of_stages();
+};
+
+struct Compiled {
+  std::string cubin;
+  std::filesystem::path file;  ///< Empty if the cache could not be written.
+};
+
+/// Machine code for an architecture such as 90, from the cache or else from NVRTC.
+Compiled compile(const Source& source, int architecture);
+
+/// SCHUSS_CACHE_DIR, or "schuss" in the user's cache folder.
+std::filesystem::path cache_directory();
+
+}  // namespace schuss::cuda

@@ -1,0 +1,199 @@
+/// The CUDA kernels. Device code: compiler.cpp wraps `sweep` for one Variant, or `stage`, in an entry point.
+/// A block works on one chunk, and each of its warps on one tile at a time.
+#pragma once
+
+#include "cuda/fragment.h"
+#include "decide/stages.h"
+#include "decide/variant.h"
+
+namespace schuss::cuda {
+
+template <u64 kCode>
+SCHUSS_INLINE void measure(const Launch& l) {
+  constexpr Variant kVariant = Variant::unpack(kCode);
+  using Codec = TypeAt<kVariant.grad, formats::All>;
+  constexpr int kRun = 16 / sizeof(typename Codec::Word);
+  // With a single stream, one tile per warp is too little in flight to fill the memory bus.
+  constexpr int kTiles = 4;
+  constexpr int kStride = kWarps * formats::kBlock;
+
+  // Backwards, so that the update sweep finds its first gradients still in the L2 cache.
+  const i64 number = l.chunks - 1 - blockIdx.x;
+  const Job& job = l.job_of(number);
+  const Chunk chunk = job.chunk(number);
+  const Plane grad = {const_cast<void*>(l.tensors[job.tensor].grad)};
+  const int count = int(chunk.columns);
+
+  Statistics<kVariant.columns()> statistics;
+  int zeros = 0;
+  for (int start = warp_number() * formats::kBlock; start < count; start += kTiles * kStride) {
+    Stored<Codec, kRun> tiles[kTiles];
+    SCHUSS_UNROLL
+    for (int k = 0; k < kTiles; ++k) {
+      tiles[k].load(grad, {.offset = chunk.column + start + k * kStride}, count - start - k * kStride);
+    }
+    SCHUSS_UNROLL
+    for (int k = 0; k < kTiles; ++k) {
+      SCHUSS_UNROLL
+      for (int j = 0; j < kItems; ++j) {
+        // The zeros past the end do no harm to the squares alone.
+        if (kVariant.summarise != 0 && place<kRun>(j) >= count - start - k * kStride) continue;
+        statistics.summarise(column::kGrad, tiles[k].decode(j));
+        zeros += tiles[k].decode(j) == 0 ? 1 : 0;
+      }
+    }
+  }
+  statistics.add(column::kZeros, zeros);
+  statistics.write(l, number);
+}
+
+/// One chunk of one pass.
+template <u64 kCode>
+class Update {
+  static constexpr Variant kVariant = Variant::unpack(kCode);
+  using Rule = TypeAt<kVariant.rule, rules::All>;
+  using Pass = TypeAt<kVariant.pass, typename Rule::Passes>;
+  template <int kPlane>
+  using CodecOf = TypeAt<kVariant.planes[kPlane], formats::All>;
+
+  static constexpr u32 kReads = kVariant.reads, kWrites = kVariant.writes, kSummarise = kVariant.summarise;
+  static constexpr int kSums = kVariant.sums;
+  static constexpr bool kGrad = Pass::kAccess.grad;
+  static constexpr bool kLineSums = kVariant.factored && Pass::kAccess.line_sums;
+  static constexpr bool kLineFactors = kVariant.factored && Pass::kAccess.line_factors;
+  /// Four fp32 values fill a 16-byte access. Eight would give each thread two, and each half of a sector.
+  static constexpr int kRun = SCHUSS_RUN;
+
+ public:
+  SCHUSS_INLINE static void run(const Launch& l) {
+    const i64 number = blockIdx.x;
+    const Job& job = l.job_of(number);
+    const TensorRecord& tensor = l.tensors[job.tensor];
+    const TensorStep& step = l.tensor_steps[tensor.id];
+    if (!step.active && kSummarise == 0) return;
+    Update update(l, tensor, step);
+
+    const Chunk chunk = job.chunk(number);
+    const Tile corner = Tile::at(tensor, chunk.matrix, chunk.row, chunk.column);
+    const Tile below = Tile::at(tensor, chunk.matrix, chunk.row + 1, chunk.column);
+    const int columns = int(chunk.columns);
+    const u32 per_row = u32(ceil_div(columns, formats::kBlock));
+    const u32 tiles = per_row * u32(chunk.rows);
+    for (u32 t = warp_number(); t < tiles; t += kWarps) {
+      const u32 row = t / per_row;
+      const u32 column = t % per_row * formats::kBlock;
+      const Tile tile = {.offset = corner.offset + row * (below.offset - corner.offset) + column,
+                         .block = corner.block + row * (below.block - corner.block) + t % per_row,
+                         .row_line = corner.row_line + row,
+                         .column_line = corner.column_line + column,
+                         .position = corner.position + row * (below.position - corner.position) + column};
+      const float row_sum = update.run_tile(tile, columns - int(column));
+      if constexpr (kLineSums) {
+        const float sum = across_warp(row_sum, [](float a, float b) { return a + b; });
+        if (lane_number() == 0) l.line_partials[job.row_partial(chunk.matrix, chunk.row + row, chunk.strip)] = sum;
+      }
+    }
+    if constexpr (kLineSums) {
+      update.write_column_sums(l.line_partials + job.column_partial(chunk.matrix, chunk.column, chunk.band), columns);
+    }
+    update.statistics_.write(l, number);
+  }
+
+ private:
+  SCHUSS_INLINE Update(const Launch& l, const TensorRecord& tensor, const TensorStep& step)
+      : planes_{tensor.planes[0], tensor.planes[1], tensor.planes[2], tensor.planes[3]},
+        grad_{const_cast<void*>(tensor.grad)},
+        line_factors_{l.line_factors},
+        coefficients_(step.coefficients.get<typename Rule::Coefficients>()),
+        grad_scale_(step.grad_scale),
+        grad_limit_(step.grad_limit),
+        noise_key_(step.noise_key),
+        active_(step.active) {}
+
+  /// Returns this thread's part of the row's sum.
+  SCHUSS_INLINE float run_tile(const Tile& tile, int count) {
+    Stored<CodecOf<0>, kRun> stored0;
+    Stored<CodecOf<1>, kRun> stored1;
+    Stored<CodecOf<2>, kRun> stored2;
+    Stored<CodecOf<3>, kRun> stored3;
+    const auto each_plane = [&](u32 mask, auto visit) {
+      if ((mask & 1) != 0) visit(stored0, 0);
+      if ((mask & 2) != 0) visit(stored1, 1);
+      if ((mask & 4) != 0) visit(stored2, 2);
+      if ((mask & 8) != 0) visit(stored3, 3);
+    };
+    Stored<TypeAt<kVariant.grad, formats::All>, kRun> grad;
+    Stored<formats::Fp32, kRun> column_factors;
+    if constexpr (kGrad) grad.load(grad_, tile, count);
+    each_plane(kReads, [&](auto& stored, int p) { stored.load(planes_[p], tile, count); });
+    if constexpr (kLineFactors) column_factors.load(line_factors_, {.offset = tile.column_line}, count);
+    const float row_factor = kLineFactors ? static_cast<const float*>(line_factors_.words)[tile.row_line] : 0;
+
+    float values[kPlanes][kItems];
+    u32 noise[kItems];
+    float sums[rules::kMaxSums] = {};
+    float row_sum = 0;
+    SCHUSS_UNROLL
+    for (int j = 0; j < kItems; ++j) {
+      const bool valid = place<kRun>(j) < count;
+      rules::Element<float> e = {.row = row_factor};
+      const auto value = [&](int p) -> float& { return p == 0 ? e.weight : e.state[p - 1]; };
+      each_plane(kReads, [&](auto& stored, int p) { value(p) = stored.decode(j); });
+      if (valid) each_plane(kSummarise, [&](auto&, int p) { statistics_.summarise(column::of_plane(p), value(p)); });
+      if constexpr (kGrad) e.grad = lane::clamp(grad_scale_ * grad.decode(j), grad_limit_);
+      if constexpr (kLineFactors) e.column = column_factors.decode(j);
+
+      Pass::run(e, coefficients_);
+
+      each_plane(kWrites, [&](auto&, int p) { values[p][j] = value(p); });
+      noise[j] = formats::scramble(noise_key_ + tile.position + u32(place<kRun>(j)));
+      if (!valid) continue;
+      SCHUSS_UNROLL
+      for (int s = 0; s < kSums; ++s) sums[s] += e.sum[s];
+      row_sum += e.line;
+      column_sums_[j] += e.line;
+    }
+    SCHUSS_UNROLL
+    for (int s = 0; s < kSums; ++s) statistics_.add(column::kRuleSums + s, sums[s]);
+    if (kSummarise == 0 || active_) {
+      each_plane(kWrites, [&](auto& stored, int p) { stored.store(planes_[p], tile, count, values[p], noise, p); });
+    }
+    return row_sum;
+  }
+
+  /// A chunk with column sums is one tile wide, so each thread has kept to the same columns.
+  SCHUSS_INLINE void write_column_sums(float* out, int count) const {
+    static_assert(kThreads == formats::kBlock);
+    __shared__ float by_warp[kWarps][formats::kBlock];
+    SCHUSS_UNROLL
+    for (int j = 0; j < kItems; ++j) by_warp[warp_number()][place<kRun>(j)] = column_sums_[j];
+    __syncthreads();
+    float sum = 0;
+    for (const auto& row : by_warp) sum += row[threadIdx.x];
+    if (int(threadIdx.x) < count) out[threadIdx.x] = sum;
+  }
+
+  const Plane planes_[kPlanes], grad_, line_factors_;
+  const typename Rule::Coefficients coefficients_;
+  const float grad_scale_, grad_limit_;
+  const u32 noise_key_;
+  const bool active_;
+  Statistics<kVariant.columns()> statistics_;
+  float column_sums_[kItems] = {};
+};
+
+template <u64 kCode>
+SCHUSS_INLINE void sweep(const Launch& l) {
+  if constexpr (Variant::unpack(kCode).measure) {
+    measure<kCode>(l);
+  } else {
+    Update<kCode>::run(l);
+  }
+}
+
+SCHUSS_INLINE void stage(const Launch& l, int which) {
+  BlockTeam team;
+  run_stage(Stage(which), l, blockIdx.x, team);
+}
+
+}  // namespace schuss::cuda
