@@ -13,7 +13,7 @@ build: $(VENV)/.runtime extension
 demo: build
 	$(PYTHON) -m schuss demo
 
-bench: build $(VENV)/.development $(VENV)/.bench
+bench: build $(VENV)/.development
 	$(PYTHON) -m schuss bench
 
 test: test-cpp test-python
@@ -56,8 +56,4 @@ $(VENV)/.runtime: pyproject.toml
 $(VENV)/.development: $(VENV)/.runtime
 	uv pip install --python $(VENV) --requirements pyproject.toml --group test --group lint
 	uv pip install --python $(VENV) --no-deps --group oracles
-	touch $@
-
-$(VENV)/.bench: $(VENV)/.runtime
-	uv pip install --python $(VENV) --requirements pyproject.toml --group bench
 	touch $@

@@ -137,11 +137,12 @@ void bind_engine(nb::module_& module) {
   module.def("version", &version);
   module.def("instruction_set", &instruction_set);
   module.def("instruction_sets", &instruction_sets);
-  module.def("precompile", [](int architecture, nb::handle group, std::string_view weight, std::string_view grad) {
-    const Options options = read_group(group, "").options;
-    const nb::gil_scoped_release no_gil;
-    return precompile(architecture, options, dtype_named(weight), dtype_named(grad));
-  });
+  module.def("precompile",
+             [](int architecture, nb::handle group, std::string_view weight, std::string_view grad) {
+               const Options options = read_group(group, "").options;
+               const nb::gil_scoped_release no_gil;
+               return precompile(architecture, options, dtype_named(weight), dtype_named(grad));
+             });
   bind_options(module);
 
   nb::class_<Engine>(module, "Engine")

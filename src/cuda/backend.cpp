@@ -22,14 +22,13 @@ class CudaBackend final : public Backend {
   bool capturing() override {
     const Gpu::Scope scope(gpu_);
     int status = 0;
-    driver().check(driver().cuStreamIsCapturing(stream_, &status), "asking whether a graph is being captured");
+    driver().check(driver().cuStreamIsCapturing(stream_, &status),
+                   "asking whether a graph is being captured");
     return status != 0;
   }
 
   void cut(Job& job, const Variant& variant) const override {
-    static const i64 kM = std::getenv("TUNE_M") ? atoi(std::getenv("TUNE_M")) : 32768;
-    static const i64 kU = std::getenv("TUNE_U") ? atoi(std::getenv("TUNE_U")) : 8192;
-    cut_evenly(job, variant.measure ? kM : variant.columns() != 0 ? greater<i64>(kU, 16384) : kU);
+    cut_evenly(job, variant.measure ? 32768 : variant.columns() != 0 ? 16384 : 8192);
     if (!variant.factored) return;
     job.strip_columns = formats::kBlock;
     job.band_rows = 128;
@@ -48,8 +47,9 @@ class CudaBackend final : public Backend {
       void* arguments[] = {&launch, &stage};
       const Function kernel = command.is_sweep ? gpu_.sweep_kernel(command.variant) : stages_;
       const auto blocks = static_cast<unsigned>(command.is_sweep ? launch.chunks : command.teams);
-      driver().check(driver().cuLaunchKernel(kernel, blocks, 1, 1, kThreads, 1, 1, 0, stream_, arguments, nullptr),
-                     "launching a kernel");
+      driver().check(
+          driver().cuLaunchKernel(kernel, blocks, 1, 1, kThreads, 1, 1, 0, stream_, arguments, nullptr),
+          "launching a kernel");
     }
   }
 
@@ -60,7 +60,8 @@ class CudaBackend final : public Backend {
 
   void download(void* to, const void* from, std::size_t bytes) override {
     if (bytes == 0) return;
-    if (capturing()) throw Error("values cannot be read from the GPU while a graph is being captured. Ask after a replay.");
+    if (capturing())
+      throw Error("values cannot be read from the GPU while a graph is being captured. Ask after a replay.");
     const Gpu::Scope scope(gpu_);
     // The whole device, since a graph may have been replayed on any stream.
     driver().check(driver().cuCtxSynchronize(), "waiting for the GPU");

@@ -78,7 +78,8 @@ class Statistics {
 
  private:
   [[nodiscard]] SCHUSS_INLINE double over_warp(int which) const {
-    if (!column::is_maximum(which)) return across_warp(sums_[which], [](double a, double b) { return a + b; });
+    if (!column::is_maximum(which))
+      return across_warp(sums_[which], [](double a, double b) { return a + b; });
     const u32 extreme = across_warp(extremes_[which], [](u32 a, u32 b) { return greater(a, b); });
     const bool is_least = column::is_maximum(which + 1);
     // A warp that saw nothing has NaN as its least, which a maximum passes over.

@@ -35,9 +35,9 @@ std::string hex(u64 number) {
 }
 
 Source entry_point(const std::string& name, const std::string& parameters, const std::string& call) {
-  const char* tune = std::getenv("SCHUSS_TUNE");
-  return {name, std::string(tune ? tune : "#define SCHUSS_RUN 4\n#define SCHUSS_MIN 1") + "\n#include \"cuda/kernels.h\"\nextern \"C\" __global__ void __launch_bounds__(" + std::to_string(kThreads) +
-                    ", SCHUSS_MIN) " + name + "(const schuss::Launch launch" + parameters + ") { schuss::cuda::" + call + "; }\n"};
+  return {name, "#include \"cuda/kernels.h\"\nextern \"C\" __global__ void __launch_bounds__(" +
+                    std::to_string(kThreads) + ") " + name + "(const schuss::Launch launch" + parameters +
+                    ") { schuss::cuda::" + call + "; }\n"};
 }
 
 fs::path cache_file(const Source& source, int architecture) {
@@ -49,7 +49,8 @@ fs::path cache_file(const Source& source, int architecture) {
   }();
   const fs::path directory = cache_directory();
   if (directory.empty()) return {};
-  return directory / (source.name + "-sm_" + std::to_string(architecture) + "-" + hex(digest(source.text, library)) + ".cubin");
+  return directory / (source.name + "-sm_" + std::to_string(architecture) + "-" +
+                      hex(digest(source.text, library)) + ".cubin");
 }
 
 /// A file ends with the digest of the rest, as the driver would crash on one that a full disk has cut short.
@@ -86,8 +87,9 @@ void check_architecture(int architecture) {
   if (std::ranges::find(known, architecture) != known.end()) return;
   std::string names;
   for (const int one : known) names += " sm_" + std::to_string(one);
-  throw Error("NVRTC " + std::to_string(nvrtc().major) + "." + std::to_string(nvrtc().minor) + " cannot compile for sm_" +
-              std::to_string(architecture) + ". It knows" + names + ". Install a torch built for this GPU.");
+  throw Error("NVRTC " + std::to_string(nvrtc().major) + "." + std::to_string(nvrtc().minor) +
+              " cannot compile for sm_" + std::to_string(architecture) + ". It knows" + names +
+              ". Install a torch built for this GPU.");
 }
 
 std::string run_nvrtc(const Source& source, int architecture) {
@@ -106,7 +108,8 @@ std::string run_nvrtc(const Source& source, int architecture) {
   Program program = nullptr;
   const std::unique_ptr<Program, int (*)(Program*)> owner(&program, api.nvrtcDestroyProgram);
   std::size_t size = 0;
-  if (api.nvrtcCreateProgram(&program, source.text.c_str(), "kernel.cu", int(names.size()), texts.data(), names.data()) != 0 ||
+  if (api.nvrtcCreateProgram(&program, source.text.c_str(), "kernel.cu", int(names.size()), texts.data(),
+                             names.data()) != 0 ||
       api.nvrtcCompileProgram(program, int(options.size()), options.data()) != 0) {
     api.nvrtcGetProgramLogSize(program, &size);
     std::vector<char> log(size + 1);

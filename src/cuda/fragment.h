@@ -109,7 +109,8 @@ class Stored {
     }
     SCHUSS_UNROLL
     for (int j = 0; j < kItems; ++j) {
-      const formats::Coded<float> coded = Codec::encode(values[j], formats::noise_for(index, noise[j]), scale_);
+      const formats::Coded<float> coded =
+          Codec::encode(values[j], formats::noise_for(index, noise[j]), scale_);
       words_.set(j, coded.word);
       extra_.set(j, coded.extra);
     }

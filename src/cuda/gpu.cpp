@@ -95,7 +95,8 @@ void Gpu::upload(void* to, const void* from, std::size_t bytes, Stream stream, b
   const std::lock_guard lock(mutex_);
   const Staging staging = free_staging(bytes);
   std::memcpy(staging.memory, from, bytes);
-  api.check(api.cuMemcpyHtoDAsync_v2(reinterpret_cast<Address>(to), staging.memory, bytes, stream), "uploading a table");
+  api.check(api.cuMemcpyHtoDAsync_v2(reinterpret_cast<Address>(to), staging.memory, bytes, stream),
+            "uploading a table");
   if (captured) return;
   api.check(api.cuEventRecord(staging.copied, stream), "recording an event");
   staging_.push_back(staging);

@@ -62,7 +62,7 @@ class Update {
   static constexpr bool kLineSums = kVariant.factored && Pass::kAccess.line_sums;
   static constexpr bool kLineFactors = kVariant.factored && Pass::kAccess.line_factors;
   /// Four fp32 values fill a 16-byte access. Eight would give each thread two, and each half of a sector.
-  static constexpr int kRun = SCHUSS_RUN;
+  static constexpr int kRun = 4;
 
  public:
   SCHUSS_INLINE static void run(const Launch& l) {
@@ -90,11 +90,13 @@ class Update {
       const float row_sum = update.run_tile(tile, columns - int(column));
       if constexpr (kLineSums) {
         const float sum = across_warp(row_sum, [](float a, float b) { return a + b; });
-        if (lane_number() == 0) l.line_partials[job.row_partial(chunk.matrix, chunk.row + row, chunk.strip)] = sum;
+        if (lane_number() == 0)
+          l.line_partials[job.row_partial(chunk.matrix, chunk.row + row, chunk.strip)] = sum;
       }
     }
     if constexpr (kLineSums) {
-      update.write_column_sums(l.line_partials + job.column_partial(chunk.matrix, chunk.column, chunk.band), columns);
+      update.write_column_sums(l.line_partials + job.column_partial(chunk.matrix, chunk.column, chunk.band),
+                               columns);
     }
     update.statistics_.write(l, number);
   }
@@ -139,7 +141,8 @@ class Update {
       rules::Element<float> e = {.row = row_factor};
       const auto value = [&](int p) -> float& { return p == 0 ? e.weight : e.state[p - 1]; };
       each_plane(kReads, [&](auto& stored, int p) { value(p) = stored.decode(j); });
-      if (valid) each_plane(kSummarise, [&](auto&, int p) { statistics_.summarise(column::of_plane(p), value(p)); });
+      if (valid)
+        each_plane(kSummarise, [&](auto&, int p) { statistics_.summarise(column::of_plane(p), value(p)); });
       if constexpr (kGrad) e.grad = lane::clamp(grad_scale_ * grad.decode(j), grad_limit_);
       if constexpr (kLineFactors) e.column = column_factors.decode(j);
 
@@ -156,7 +159,8 @@ class Update {
     SCHUSS_UNROLL
     for (int s = 0; s < kSums; ++s) statistics_.add(column::kRuleSums + s, sums[s]);
     if (kSummarise == 0 || active_) {
-      each_plane(kWrites, [&](auto& stored, int p) { stored.store(planes_[p], tile, count, values[p], noise, p); });
+      each_plane(kWrites,
+                 [&](auto& stored, int p) { stored.store(planes_[p], tile, count, values[p], noise, p); });
     }
     return row_sum;
   }

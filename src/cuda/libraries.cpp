@@ -12,7 +12,8 @@ namespace {
 template <class Pointer>
 void resolve(void* library, const char* name, Pointer& function, const char* remedy) {
   function = reinterpret_cast<Pointer>(dlsym(library, name));
-  if (function == nullptr) throw Error(std::string("a CUDA library is too old: it lacks ") + name + ". " + remedy);
+  if (function == nullptr)
+    throw Error(std::string("a CUDA library is too old: it lacks ") + name + ". " + remedy);
 }
 
 #define SCHUSS_RESOLVE(name, ...) resolve(library, #name, table.name, kRemedy);
@@ -31,7 +32,8 @@ Driver load_driver() {
   // Machine code runs on any driver of its major version.
   if (version / 1000 < nvrtc().major) {
     throw Error("the NVIDIA driver supports CUDA " + std::to_string(version / 1000) + "." +
-                std::to_string(version % 1000 / 10) + ", but NVRTC is from CUDA " + std::to_string(nvrtc().major) +
+                std::to_string(version % 1000 / 10) + ", but NVRTC is from CUDA " +
+                std::to_string(nvrtc().major) +
                 ". Update the driver, or install a torch built for the older CUDA.");
   }
   table.check(table.cuInit(0), "starting the driver");
@@ -48,7 +50,8 @@ Nvrtc load_nvrtc() {
       if (library == nullptr) library = dlopen(name, flags);
     }
   }
-  if (library == nullptr) throw Error(std::string("NVRTC, which compiles the GPU kernels, is missing. ") + kRemedy);
+  if (library == nullptr)
+    throw Error(std::string("NVRTC, which compiles the GPU kernels, is missing. ") + kRemedy);
   Nvrtc table = {};
   SCHUSS_NVRTC_FUNCTIONS(SCHUSS_RESOLVE)
   table.nvrtcVersion(&table.major, &table.minor);
@@ -62,8 +65,8 @@ void Driver::check(int status, const char* doing) const {
   if (status == 0) return;
   const char* text = nullptr;
   cuGetErrorString(status, &text);
-  throw std::runtime_error(std::string("CUDA failed while ") + doing + ": " + (text != nullptr ? text : "unknown error") +
-                           " (" + std::to_string(status) + ").");
+  throw std::runtime_error(std::string("CUDA failed while ") + doing + ": " +
+                           (text != nullptr ? text : "unknown error") + " (" + std::to_string(status) + ").");
 }
 
 const Driver& driver() {

@@ -30,39 +30,39 @@ constexpr unsigned kEventWithoutTiming = 2;
 constexpr unsigned kHostPortableAndMapped = 1 | 2;
 
 // Each returns a status, 0 for success. Enumerations are int.
-#define SCHUSS_DRIVER_FUNCTIONS(F)                                                                           \
-  F(cuInit, unsigned)                                                                                        \
-  F(cuDriverGetVersion, int*)                                                                                \
-  F(cuGetErrorString, int, const char**)                                                                     \
-  F(cuDeviceGet, int*, int)                                                                                  \
-  F(cuDeviceGetAttribute, int*, int, int)                                                                    \
-  F(cuDevicePrimaryCtxRetain, Context*, int)                                                                 \
-  F(cuCtxPushCurrent_v2, Context)                                                                            \
-  F(cuCtxPopCurrent_v2, Context*)                                                                            \
-  F(cuCtxSynchronize, void)                                                                                  \
-  F(cuModuleLoadData, Module*, const void*)                                                                  \
-  F(cuModuleGetFunction, Function*, Module, const char*)                                                     \
+#define SCHUSS_DRIVER_FUNCTIONS(F)                                                                          \
+  F(cuInit, unsigned)                                                                                       \
+  F(cuDriverGetVersion, int*)                                                                               \
+  F(cuGetErrorString, int, const char**)                                                                    \
+  F(cuDeviceGet, int*, int)                                                                                 \
+  F(cuDeviceGetAttribute, int*, int, int)                                                                   \
+  F(cuDevicePrimaryCtxRetain, Context*, int)                                                                \
+  F(cuCtxPushCurrent_v2, Context)                                                                           \
+  F(cuCtxPopCurrent_v2, Context*)                                                                           \
+  F(cuCtxSynchronize, void)                                                                                 \
+  F(cuModuleLoadData, Module*, const void*)                                                                 \
+  F(cuModuleGetFunction, Function*, Module, const char*)                                                    \
   F(cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream, \
-    void**, void**)                                                                                          \
-  F(cuMemHostAlloc, void**, std::size_t, unsigned)                                                           \
-  F(cuMemcpyHtoDAsync_v2, Address, const void*, std::size_t, Stream)                                         \
-  F(cuMemcpyDtoH_v2, void*, Address, std::size_t)                                                            \
-  F(cuEventCreate, Event*, unsigned)                                                                         \
-  F(cuEventRecord, Event, Stream)                                                                            \
-  F(cuEventQuery, Event)                                                                                     \
-  F(cuStreamIsCapturing, Stream, int*)                                                                       \
+    void**, void**)                                                                                         \
+  F(cuMemHostAlloc, void**, std::size_t, unsigned)                                                          \
+  F(cuMemcpyHtoDAsync_v2, Address, const void*, std::size_t, Stream)                                        \
+  F(cuMemcpyDtoH_v2, void*, Address, std::size_t)                                                           \
+  F(cuEventCreate, Event*, unsigned)                                                                        \
+  F(cuEventRecord, Event, Stream)                                                                           \
+  F(cuEventQuery, Event)                                                                                    \
+  F(cuStreamIsCapturing, Stream, int*)                                                                      \
   F(cuThreadExchangeStreamCaptureMode, int*)
 
-#define SCHUSS_NVRTC_FUNCTIONS(F)                                                                     \
-  F(nvrtcVersion, int*, int*)                                                                         \
-  F(nvrtcGetNumSupportedArchs, int*)                                                                  \
-  F(nvrtcGetSupportedArchs, int*)                                                                     \
+#define SCHUSS_NVRTC_FUNCTIONS(F)                                                                        \
+  F(nvrtcVersion, int*, int*)                                                                            \
+  F(nvrtcGetNumSupportedArchs, int*)                                                                     \
+  F(nvrtcGetSupportedArchs, int*)                                                                        \
   F(nvrtcCreateProgram, Program*, const char*, const char*, int, const char* const*, const char* const*) \
-  F(nvrtcDestroyProgram, Program*)                                                                    \
-  F(nvrtcCompileProgram, Program, int, const char* const*)                                            \
-  F(nvrtcGetProgramLogSize, Program, std::size_t*)                                                    \
-  F(nvrtcGetProgramLog, Program, char*)                                                               \
-  F(nvrtcGetCUBINSize, Program, std::size_t*)                                                         \
+  F(nvrtcDestroyProgram, Program*)                                                                       \
+  F(nvrtcCompileProgram, Program, int, const char* const*)                                               \
+  F(nvrtcGetProgramLogSize, Program, std::size_t*)                                                       \
+  F(nvrtcGetProgramLog, Program, char*)                                                                  \
+  F(nvrtcGetCUBINSize, Program, std::size_t*)                                                            \
   F(nvrtcGetCUBIN, Program, char*)
 
 #define SCHUSS_DECLARE(name, ...) int (*name)(__VA_ARGS__);  // NOLINT(bugprone-macro-parentheses)

@@ -10,7 +10,8 @@ std::vector<std::string> precompile(int architecture, const Options& options, DT
   const Settings settings(options);
   const Settings* const groups[] = {&settings};
   const bool metrics = shared_settings(groups).metrics_every > 0;
-  if (grad > DType::float16) throw Error("gradients must be float32, bfloat16 or float16. Choose one of those.");
+  if (grad > DType::float16)
+    throw Error("gradients must be float32, bfloat16 or float16. Choose one of those.");
 
   std::vector<Variant> variants;
   const auto add = [&](const Variant& variant) {
@@ -21,7 +22,8 @@ std::vector<std::string> precompile(int architecture, const Options& options, DT
     state_specs(options, weight, shape);  // For its message, if the type does not suit the options.
     const Kind kind = Kind::of(Layout(settings, weight, shape, nullptr), grad);
     add(kind.measure(false));
-    for (const rules::Access& access : settings.rule->passes) std::ranges::for_each(kind.sweeps(access.operation, false), add);
+    for (const rules::Access& access : settings.rule->passes)
+      std::ranges::for_each(kind.sweeps(access.operation, false), add);
     if (!metrics) continue;
     add(kind.measure(true));
     std::ranges::for_each(kind.sweeps("step", true), add);

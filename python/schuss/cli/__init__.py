@@ -8,9 +8,9 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from schuss.cli import bench, demo, info, precompile
 from schuss.cli.convert import convert
 from schuss.cli.plan import plan
-from schuss.cli import bench, demo, info
 
 
 class _Commands(TyperGroup):
@@ -39,3 +39,4 @@ app.command()(plan)
 app.command("demo")(demo.command)
 app.command("bench")(bench.command)
 app.command("info")(info.command)
+app.command("precompile")(precompile.command)
