@@ -47,6 +47,8 @@ def test_convert_takes_keywords_and_keeps_warnings_out_of_the_recipe(tmp_path):
         ([SAMPLES["olmo"], "--dialect", "deepspeed"], "optimizer.type"),
         ([SAMPLES["olmo"], "--set", "lr"], "KEY=VALUE"),
         ([SAMPLES["olmo"], "--set", "source=1"], "source"),
+        ([SAMPLES["olmo"], "--set", "model=1"], "no key of a recipe"),
+        ([SAMPLES["olmo"], "--set", "fp16=perhaps"], "true or false"),
     ],
 )
 def test_a_mistake_is_one_message(words, cause):
@@ -77,3 +79,11 @@ def test_plan_prints_its_groups_and_draws_the_schedules(tmp_path):
     result = run("plan", SAMPLES["olmo"], "--model", tmp_path, "--plot", tmp_path / "rates.svg")
     assert "transformer.wte.weight" in result.stdout
     assert "max_grad_norm" in (tmp_path / "rates.svg").read_text()
+
+
+@pytest.mark.parametrize("config", ["{}", '{"model_type": "llama", "hidden_size": "wide"}'])
+def test_a_model_that_cannot_be_made_is_one_message(config, tmp_path):
+    (tmp_path / "config.json").write_text(config)
+    result = run("plan", SAMPLES["olmo"], "--model", tmp_path)
+    assert result.exit_code == 1
+    assert f"Error: --model {tmp_path}" in result.stderr

@@ -36,6 +36,8 @@ def keywords(settings: list[str] | None, **options: Any) -> dict[str, Any]:
         key, equals, text = setting.partition("=")
         if not equals or key in given:
             raise ValueError(f"--set takes KEY=VALUE and each key once, but got '{setting}'.")
+        if key in ("model", "recipe", "predicates"):
+            raise ValueError(f"--set cannot give '{key}', which is no key of a recipe.")
         try:
             given[key] = read_yaml(text)
         except ValueError as error:

@@ -53,8 +53,12 @@ def plan(
     given = shared.keywords(
         settings, dialect=dialect, lr=lr, total_steps=total_steps, warmup_steps=warmup_steps
     )
+    try:
+        weightless = _weightless_model(model, dtype)
+    except Exception as error:  # transformers has no common class for the faults of a config.
+        raise ValueError(f"--model {model}: {error}") from error
     with shared.plain_warnings():
-        planned = schuss.plan(_weightless_model(model, dtype), file, **given)
+        planned = schuss.plan(weightless, file, **given)
     if plot:
         _draw(planned, plot, total_steps)
     typer.echo(json.dumps(planned.to_dict(), indent=2) if as_json else planned)
@@ -66,7 +70,7 @@ def _weightless_model(name: str, dtype: _DType | None) -> "torch.nn.Module":
     try:
         import transformers
     except ImportError:
-        raise ValueError("--model needs transformers. Install it with: pip install transformers") from None
+        raise ValueError("transformers is needed. Install it with: pip install transformers") from None
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     dtypes = {"dtype": getattr(torch, dtype.value) if dtype else config.dtype or torch.float32}

@@ -45,7 +45,8 @@ def load_recipe(
     """
     if isinstance(source, Recipe):
         return Recipe(source, **keywords)
-    dialect = Section({"dialect": dialect}).choice("dialect", DIALECTS, None)
+    arguments = Section({"dialect": dialect, "fp16": fp16})
+    dialect, fp16 = arguments.choice("dialect", DIALECTS, None), arguments.flag("fp16", None)
     is_command_line = isinstance(source, str) and source.lstrip().startswith("--")
     path = Path(source) if isinstance(source, str | os.PathLike) and not is_command_line else None
     context = Context(keywords, path.parent if path else Path(), fp16)

@@ -139,7 +139,8 @@ def _rate(flags: Section, run: _Run, lr: float) -> Schedule:
         return run.clock.named(style, run.warmup) if is_whole else warmup
     if run.warmup >= run.horizon:
         raise ValueError(
-            f"The warm-up ({run.warmup:g}) must end before the decay ({run.horizon:g}). Shorten it."
+            f"The warm-up (--lr-warmup-*, {run.warmup:g}) must end before the decay (--lr-decay-* or "
+            f"--train-*, {run.horizon:g}). Shorten it."
         )
     if style in ("linear", "cosine"):
         if is_whole:
