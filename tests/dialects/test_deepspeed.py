@@ -19,7 +19,8 @@ SCHEDULERS = [
     ("WarmupCosineLR", {"warmup_num_steps": 5, "total_num_steps": 4, "warmup_min_ratio": 0.2}),
     ("LRRangeTest", {"lr_range_test_step_size": 4, "lr_range_test_step_rate": 2.0}),
     ("LRRangeTest", {"lr_range_test_step_size": 4, "lr_range_test_staircase": True}),
-    ("OneCycle", CYCLE),
+    ("WarmupDecayLR", {"warmup_num_steps": 5, "total_num_steps": 20, "warmup_max_lr": None}),
+    ("OneCycle", CYCLE | {"cycle_second_step_size": None, "cycle_second_stair_count": None}),
     ("OneCycle", CYCLE | {"cycle_second_step_size": 9, "decay_lr_rate": 0.5, "decay_step_size": 3}),
     ("OneCycle", CYCLE | {"cycle_second_step_size": 9, "cycle_first_stair_count": 3}),
 ]
@@ -75,6 +76,7 @@ def test_the_loss_scale_has_deepspeeds_defaults():
             {"loss_scale": {"style": "torch"}},
         ),
         (config_with(torch_autocast={"enabled": True, "dtype": "bfloat16"}), {"loss_scale": None}),
+        (config_with(gradient_clipping=None), {"max_grad_norm": None}),
         (config_with(gradient_clipping=0), {"max_grad_norm": None}),
         (config_with(fp16={"enabled": True, "loss_scale": 128}), {"loss_scale": 128}),
         (config_with(fp16={"enabled": False, "loss_scale": 128}), {"loss_scale": None}),

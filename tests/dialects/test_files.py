@@ -100,6 +100,8 @@ BAD_FILES = {
     "name typo": ("optimizer: {name: adamww}", "c.yaml", "optimizer.name.*Did you mean 'adamw'"),
     "decimal comma": (OLMO + "max_grad_norm: 0,5", "c.yaml", "max_grad_norm.*a number.*0,5"),
     "bool for a number": (OLMO + "max_grad_norm: yes", "c.yaml", "max_grad_norm.*a number"),
+    "empty number": ("optimizer:\n  learning_rate:", "c.yaml", "optimizer.learning_rate' is empty"),
+    "null number": ('{"type": "adamw", "lr": null}', "c.json", "'lr' is missing"),
     "nan": (OLMO + "max_grad_norm: .nan", "c.yaml", "max_grad_norm.*a number"),
 }
 

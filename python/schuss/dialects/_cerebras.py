@@ -134,14 +134,14 @@ def _loss_scale(precision: Section, is_fp16: bool) -> Options:
     dynamic = {
         "style": "torch",
         "initial": precision.positive("initial_loss_scale", None),
-        "window": precision.count("steps_per_increase", 2000, low=1),
+        "window": precision.count("steps_per_increase", None, low=1) or 2000,
         "min": precision.positive("min_loss_scale", None),
         "max": precision.positive("max_loss_scale", None),
     }
     if str(precision.get("loss_scaling_factor")).strip().lower() == "dynamic":
         scale: Options | float = {key: value for key, value in dynamic.items() if value is not None}
     else:
-        scale = precision.positive("loss_scaling_factor", 1.0)
+        scale = precision.positive("loss_scaling_factor", None) or 1.0
     return {"loss_scale": scale} if is_fp16 and scale != 1 else {}
 
 

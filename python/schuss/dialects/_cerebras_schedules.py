@@ -247,7 +247,7 @@ class _Reader:
         low = self._value(s, "base")
         high = self._noted(s.number(self._key(s, "max"), low=low * self._unit))
         up = s.count("step_size_up", 2000, low=1)
-        down = s.count("step_size_down", up, low=1)
+        down = s.count("step_size_down", None, low=1) or up
         rise, fall = shape("linear", 0, high - low, up), shape("linear", high - low, 0, down)
         factors = [sequence([rise, fall], [up]) | {"repeat": up + down}]
         mode, gamma = (

@@ -22,7 +22,7 @@ class Context:
         self._taken = Section(keywords)
 
     def lr(self, configured: float | None) -> Any:
-        return self._taken.number("lr", configured)
+        return self._taken.number("lr") if "lr" in self._taken else configured
 
     def total_steps(self) -> int | None:
         return self._taken.count("total_steps", None, low=1)  # type: ignore[no-any-return]

@@ -118,11 +118,12 @@ def _rule(optimizer: Section, context: Context) -> Options:
 
 
 def _engine_options(config: Section, context: Context) -> Options:
-    if "gradient_clipping" not in config and "max_grad_norm" not in context.keywords:
+    is_stated = "gradient_clipping" in config.data
+    if not is_stated and "max_grad_norm" not in context.keywords:
         context.warn(
             config, "gradient_clipping", "is absent, so it is 1.0. Older releases of DeepSpeed took 0."
         )
-    options = {"max_grad_norm": config.number("gradient_clipping", 1.0) or None}
+    options = {"max_grad_norm": config.number("gradient_clipping", None if is_stated else 1.0) or None}
     options |= _fp16(config.section("fp16"), context)
     options |= _bf16(config.section(context.spelling(config, "bf16", "bfloat16")), context)
     options |= _zero(config, context)

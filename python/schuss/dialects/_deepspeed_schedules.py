@@ -36,7 +36,8 @@ def _warmup_family(
 ) -> tuple[float, Schedule]:
     """These count from the second update, and the first uses their lowest rate."""
     if name != "WarmupCosineLR":
-        lr = params.number("warmup_max_lr", 1e-3 if name == "WarmupDecayLR" else lr)
+        default = 1e-3 if name == "WarmupDecayLR" and "warmup_max_lr" not in params.data else lr
+        lr = params.number("warmup_max_lr") if "warmup_max_lr" in params else default
     lr = context.lr(lr)
     if lr is None:
         params.fail(None, "has no peak rate, and there is no 'optimizer'. Pass lr.")
@@ -76,9 +77,11 @@ def _one_cycle(params: Section, rule: Options, context: Context) -> tuple[float,
     lr = context.lr(params.number("cycle_max_lr"))
     low = ratio(params.number("cycle_min_lr"), lr)
     up = params.count("cycle_first_step_size", 2000, low=1)
-    down = params.count("cycle_second_step_size", up)
+    down = params.count("cycle_second_step_size") if "cycle_second_step_size" in params else up
     up_stairs = params.count("cycle_first_stair_count", 0)
-    down_stairs = params.count("cycle_second_stair_count", up_stairs)
+    down_stairs = (
+        params.count("cycle_second_stair_count") if "cycle_second_stair_count" in params else up_stairs
+    )
     rate, size = params.number("decay_lr_rate", 0.0), params.number("decay_step_size", 0)
     after = power_law(size / rate, -1, low) if rate and size else low
     halves = [_half_cycle(low, up, up_stairs, rising=True), _half_cycle(low, down, down_stairs, rising=False)]

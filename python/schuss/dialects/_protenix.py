@@ -37,7 +37,8 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
         "betas": [adam.number("beta1", 0.9), adam.number("beta2", 0.95)],
         "eps": 1e-8,
         "weight_decay": adam.number("weight_decay", 1e-8),
-        "max_grad_norm": config.number("grad_clip_norm", 10.0) or None,
+        "max_grad_norm": config.number("grad_clip_norm", None if "grad_clip_norm" in config.data else 10.0)
+        or None,
         "schedule": _CLOCK.attach(schedule),
         "fixed_fields": ["lr"],
     }

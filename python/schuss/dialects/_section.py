@@ -57,9 +57,10 @@ def _nearest(word: str, candidates: Iterable[str], similarity: float) -> str | N
 
 
 class Section:
-    """One dictionary of a config, or one list with positions for keys. A null counts as absent.
+    """One dictionary of a config, or one list with positions for keys.
 
-    A reader without a default requires its key. `resolve` may replace each value as it is read.
+    A reader without a default requires its key. A null counts as absent, unless a number would silently take
+    its place. `resolve` may replace each value as it is read.
     """
 
     def __init__(
@@ -157,8 +158,9 @@ class Section:
             float: lambda key: self.number(key, low=-math.inf),
             list: self.pair,
         }
-        keys = [key for key, default in defaults.items() if type(default) in readers and key in self]
-        return {key: readers[type(defaults[key])](key) for key in keys}
+        keys = [key for key, default in defaults.items() if type(default) in readers]
+        self.pass_over(*keys)
+        return {key: readers[type(defaults[key])](key) for key in keys if key in self.data}
 
     def only_one(self, *keys: str) -> str | None:
         """Which of some keys that exclude each other is there."""
@@ -192,6 +194,8 @@ class Section:
     def _read(self, key: str | int, default: Any, convert: Callable[[Any], Any], wanted: str) -> Any:
         value = self.get(key)
         if value is None:
+            if key in self.data and type(default) in (int, float):
+                self.fail(key, f"is empty. Give {wanted}, or remove the key to get {default:g}.")
             if default is not _REQUIRED:
                 return default
             near = _nearest(str(key), self.unread(), 0.8)
