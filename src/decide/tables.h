@@ -71,7 +71,8 @@ struct Extents {
   i64 matrices, rows, columns;
 
   [[nodiscard]] SCHUSS_INLINE i64 elements() const { return matrices * rows * columns; }
-  [[nodiscard]] SCHUSS_INLINE i64 lines() const { return matrices * (rows + columns); }
+  /// Rows and columns that have a mean. An empty tensor has none, and may have no row state to tell it by.
+  [[nodiscard]] SCHUSS_INLINE i64 lines() const { return elements() > 0 ? matrices * (rows + columns) : 0; }
 };
 
 struct Plane {
