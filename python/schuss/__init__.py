@@ -6,9 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from schuss._build import build as build
     from schuss._classes import SGD as SGD
+    from schuss._classes import Adafactor as Adafactor
     from schuss._classes import Adam as Adam
     from schuss._classes import AdamW as AdamW
+    from schuss._classes import AdamWScheduleFree as AdamWScheduleFree
+    from schuss._classes import Lamb as Lamb
     from schuss._classes import Lion as Lion
+    from schuss._classes import SGDScheduleFree as SGDScheduleFree
+    from schuss._classes import SophiaG as SophiaG
     from schuss._optimizer import Optimizer as Optimizer
     from schuss._plan import plan as plan
     from schuss._recipe import Recipe as Recipe
@@ -16,12 +21,17 @@ if TYPE_CHECKING:
 
 # Each name is imported at first use, so that the command line starts without torch.
 _HOMES = {
+    "Adafactor": "_classes",
     "Adam": "_classes",
     "AdamW": "_classes",
+    "AdamWScheduleFree": "_classes",
+    "Lamb": "_classes",
     "Lion": "_classes",
     "Optimizer": "_optimizer",
     "Recipe": "_recipe",
     "SGD": "_classes",
+    "SGDScheduleFree": "_classes",
+    "SophiaG": "_classes",
     "build": "_build",
     "load_recipe": "dialects",
     "plan": "_plan",

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from schuss import _engine, _groups, _state
+from schuss import _engine, _foreign, _groups, _state
 from schuss._local import Group, Host
 
 # These describe the run that loads, not the one that saved.
@@ -27,6 +27,7 @@ def write_progress(engine: _engine.Engine, groups: list[Group]) -> None:
 def load(saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engine.Engine) -> list[Group]:
     """Checks everything, then replaces the state and the progress. Returns the new groups."""
     _check_outline(saved, live)
+    saved = _foreign.translate(saved, live, host.rule)
     groups = [
         _merge(number, old, new, host.rule)
         for number, (old, new) in enumerate(zip(live, saved["param_groups"], strict=True))

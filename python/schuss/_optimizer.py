@@ -25,6 +25,9 @@ class Optimizer(torch.optim.Optimizer):
     # only kept in the groups, where torch looks for them when it loads a state dict.
     _KERNEL_CHOICES: ClassVar[tuple[str, ...]] = ("foreach", "fused")
 
+    # A loop that refreshes the Hessian at all does so about every tenth step. 0 means never to warn.
+    _steps_to_hessian_warning = 100
+
     def __init__(self, params: ParamsT, rule: str = "adamw", **options: Any) -> None:
         options = _groups.checked(rule, {"rule": rule, **options})
         self._setup(params, options["rule"], {**_groups.rule_defaults(rule), **options})
@@ -66,6 +69,12 @@ class Optimizer(torch.optim.Optimizer):
             loss: For `skip_sigma` to judge beside the gradient norm.
             tokens: The number of tokens in this batch, for schedules that count them.
         """
+        return self._step(closure, loss, tokens)
+
+    def _step(
+        self, closure: Callable[[], Any] | None, loss: Tensor | float | None, tokens: int | None
+    ) -> Any:
+        """What subclasses call: torch wraps each class's `step`, so hooks would fire twice through that."""
         result = None
         if closure is not None:
             with torch.enable_grad():
@@ -79,7 +88,23 @@ class Optimizer(torch.optim.Optimizer):
             loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
         self._run("step", loss=loss, tokens=tokens)
         self._warn_of_two_schedules()
+        self._warn_of_no_hessian()
         return result
+
+    @torch.compiler.disable
+    def update_hessian(self) -> None:
+        """Averages the gradients, unscaled and clipped as in a step, into the Hessian of SophiaG groups."""
+        if self._has_hessian():
+            self._run("update_hessian")
+            self._steps_to_hessian_warning = 0
+
+    def train(self) -> None:
+        """Moves the weights of Schedule-Free groups to where gradients are taken. Call it before training."""
+        self._switch_mode(train=True)
+
+    def eval(self) -> None:
+        """Moves the weights of Schedule-Free groups to their average. Call it before evaluating or saving."""
+        self._switch_mode(train=False)
 
     def metrics(self) -> dict[str, float]:
         """The figures of the last step. On a GPU this waits for that step."""
@@ -144,6 +169,17 @@ class Optimizer(torch.optim.Optimizer):
             self._engine.release()
         self._warn_of_skips()
 
+    @torch.compiler.disable
+    def _switch_mode(self, *, train: bool) -> None:
+        behind = [group for group in self.param_groups if group.get("train_mode", train) != train]
+        if behind:
+            self._run("train" if train else "eval", needs_grad=False)
+        for group in behind:
+            group["train_mode"] = train
+
+    def _has_hessian(self) -> bool:
+        return any(group.get("rule", self._rule) == "sophiag" for group in self.param_groups)
+
     def _allocate(self) -> None:
         try:
             self._engine.allocate(self.param_groups, self.state, self._host())
@@ -160,6 +196,15 @@ class Optimizer(torch.optim.Optimizer):
     def _warn_of_skips(self) -> None:
         if message := self._engine.take_warning():
             warnings.warn(f"schuss {message}", RuntimeWarning, stacklevel=2)
+
+    def _warn_of_no_hessian(self) -> None:
+        if self._steps_to_hessian_warning == 1 and self._has_hessian():
+            message = (
+                f"schuss: SophiaG has taken {Optimizer._steps_to_hessian_warning} steps without a call of "
+                "update_hessian(). With no Hessian it is only sign descent. Refresh it every tenth step."
+            )
+            warnings.warn(message, stacklevel=2)
+        self._steps_to_hessian_warning = max(0, self._steps_to_hessian_warning - 1)
 
     def _warn_of_two_schedules(self) -> None:
         group = self.param_groups[0]

@@ -25,6 +25,7 @@ std::span<const Alias> aliases() {
         {"min_coeff", 0.01},
         {"max_coeff", 10},
         {"correction_outside", true}}},
+      {"torch.adafactor", "adafactor", {{"torch_form", true}, {"lr", 0.01}, {"eps", List{0x1p-23, 1e-3}}}},
   };
   return kAliases;
 }
