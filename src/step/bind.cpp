@@ -18,9 +18,14 @@ std::string describe(const Shape& shape, DType dtype, Device device) {
   return std::string(name_of(dtype)) + " of shape " + shape.repr() + " on " + device.name();
 }
 
-bool has_memory(const TensorView& tensor) {
+bool has_aligned_memory(const TensorView& tensor) {
   if (tensor.data == nullptr) return tensor.shape.elements() == 0;
   return reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0;
+}
+
+/// Weights that are mapped from a file may start at any byte, and the CPU's sweeps take them as they are.
+bool has_memory(const TensorView& tensor) {
+  return (tensor.device.kind == Device::cpu && tensor.data != nullptr) || has_aligned_memory(tensor);
 }
 
 Layout layout_of(const BindRequest& request, const Parameter& p) {
@@ -93,7 +98,7 @@ void check_state(const BindRequest& request, const Parameter& p, const StateSpec
                describe(spec.shape, spec.dtype, p.weight.device) +
                ". After moving a model or changing a format, load the optimizer's state dict again.");
   }
-  if (!has_memory(state)) {
+  if (!has_aligned_memory(state)) {
     refuse(request, p, "has the state '" + std::string(spec.name) + "' without memory. Bring it back first.");
   }
 }
