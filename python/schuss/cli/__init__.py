@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from schuss.cli import bench, demo, info, precompile
+from schuss.cli import bench, demo, info, precompile, quality
 from schuss.cli.convert import convert
 from schuss.cli.plan import plan
 
@@ -38,5 +38,6 @@ app.command()(convert)
 app.command()(plan)
 app.command("demo")(demo.command)
 app.command("bench")(bench.command)
+app.command("quality")(quality.command)
 app.command("info")(info.command)
 app.command("precompile")(precompile.command)

@@ -1,6 +1,6 @@
 """Text to train on, as windows of bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -14,10 +14,16 @@ def _language_reference() -> bytes:
     return "\n\n".join(dict.fromkeys(paragraphs)).encode()
 
 
+def _bytes(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
 class Corpus:
     """A file, or by default Python's language reference. A tenth is held out, from all over it."""
 
-    def __init__(self, path: Path | None = None, *, context: int = 64) -> None:
+    def __init__(
+        self, path: Path | None = None, *, context: int = 64, tokenize: Callable[[bytes], Tensor] = _bytes
+    ) -> None:
         data = path.read_bytes() if path else _language_reference()
         self.size = len(data)
         self.window = context + 1
@@ -26,8 +32,8 @@ class Corpus:
                 f"{path} holds {self.size} bytes, too few to train on and hold some out. "
                 f"Give a text of at least {10 * self.window} bytes."
             )
-        tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        passages = tokens.tensor_split(10 * min(32, self.size // (10 * self.window)))
+        tokens = tokenize(data)
+        passages = tokens.tensor_split(10 * min(32, len(tokens) // (10 * self.window)))
         self._training = torch.cat([passage for i, passage in enumerate(passages) if i % 10 != 9])
         self._held_out = torch.cat(passages[9::10])
 
