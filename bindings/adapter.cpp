@@ -12,7 +12,7 @@ namespace schuss::python {
 namespace {
 
 /// Options that the Python front end carries out itself.
-constexpr std::string_view kFrontEnd[] = {"main_grad"};
+constexpr std::string_view kFrontEnd[] = {"main_grad", "offload", "in_backward"};
 
 Shape to_shape(nb::handle sequence) { return Shape(nb::cast<std::vector<std::int64_t>>(sequence)); }
 

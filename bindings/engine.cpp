@@ -151,6 +151,8 @@ void bind_engine(nb::module_& module) {
            "threads"_a, "loss"_a.none(), "tokens"_a.none(), "part"_a = 0, "only"_a = nb::none())
       .def("allocate", &Engine::allocate)
       .def("release", &Engine::release)
+      .def("needs_measuring",
+           [](Engine& e) { return e.run([](Optimizer& o) { return o.needs_measuring(); }); })
       .def("measure", [](Engine& e, const Ids& ids) { e.run([&](Optimizer& o) { o.measure(ids); }); })
       .def("update", [](Engine& e, const Ids& ids) { e.run([&](Optimizer& o) { o.update(ids); }); })
       .def("finish", [](Engine& e) { e.run([](Optimizer& o) { o.finish(); }); })

@@ -83,6 +83,8 @@ class Optimizer {
   /// stage. A step that goes no further has changed nothing.
   void begin(std::span<const Group> groups, std::span<const Parameter> parameters,
              const StepInputs& inputs = {});
+  /// Whether the step that has begun reads every gradient before its first update.
+  [[nodiscard]] bool needs_measuring() const;
   /// Sweep 1, over the parameters with these ids. It does nothing if no option needs it.
   void measure(std::span<const std::size_t> ids);
   /// Measures what is left, and adds up over devices and ranks.

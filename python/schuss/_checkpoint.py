@@ -4,13 +4,18 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from schuss import _engine, _foreign, _groups, _state
 from schuss._local import Group, Host
+
+_STORAGE = ("master", "state_dtype", "offload")
 
 # These describe the run that loads, not the one that saved.
 _ALWAYS_LIVE = (
     *("params", "param_names", "rule", "fixed_fields", "schedule", "weight_decay_schedule", "clip_schedule"),
-    *("master", "state_dtype", "main_grad", "capturable", "shard", "offload", "in_backward"),
+    *_STORAGE,
+    *("main_grad", "capturable", "shard", "in_backward"),
 )
 
 
@@ -48,6 +53,22 @@ def load(saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engin
     for load in loads:
         load.install()
     return groups
+
+
+def plain(saved: Mapping[str, Any], live: list[Group], host: Host) -> dict[str, Any]:
+    """A state dict of the live groups, with fp32 state and no masters. Tensors leave the GPU one by one."""
+    state, groups = {}, []
+    for group, saved_group in zip(live, saved["param_groups"], strict=True):
+        wide = {**group, "state_dtype": "fp32", "master": "none", "offload": False}
+        groups.append({key: value for key, value in saved_group.items() if key not in _STORAGE})
+        for position, (param, key) in enumerate(zip(group["params"], saved_group["params"], strict=True)):
+            if entries := saved["state"].get(key):
+                name = _groups.parameter_name(group, position, key)
+                built = _state.Load(host.local(param, None, wide, name), entries, saved_group, name).build({})
+                state[key] = {
+                    k: value.cpu() if type(value) is Tensor else value for k, value in built.items()
+                }
+    return {"state": state, "param_groups": groups}
 
 
 def _check_outline(saved: Mapping[str, Any], live: list[Group]) -> None:

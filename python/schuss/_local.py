@@ -32,6 +32,14 @@ def check_plain(tensor: Tensor, what: str) -> None:
         raise ValueError(f"{what} is on the device '{tensor.device}'. Move it to the CPU or a CUDA device.")
 
 
+def check_parameter(param: Tensor, grad: Tensor | None, name: str) -> None:
+    check_plain(param, name)
+    if grad is not None:
+        check_plain(grad, f"the gradient of {name}")
+    if any(step == 0 and size > 1 for step, size in zip(param.stride(), param.shape, strict=True)):
+        raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
+
+
 class Ranks(Protocol):
     size: int
 
@@ -63,6 +71,10 @@ class Local:
     def part(self, tensor: Tensor) -> Tensor:
         """What this rank updates of the parameter or its gradient."""
         return tensor.detach()
+
+    def values(self) -> Tensor:
+        """This rank's weights, where the user keeps them."""
+        return self.part(self.param)
 
     def specs(self) -> list[_engine.StateSpec]:
         shape = self.part(self.param).shape
@@ -118,11 +130,7 @@ class Host:
         self.locals: list[Local] = []
 
     def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local:
-        check_plain(param, name)
-        if grad is not None:
-            check_plain(grad, f"the gradient of {name}")
-        if any(step == 0 and size > 1 for step, size in zip(param.stride(), param.shape, strict=True)):
-            raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
+        check_parameter(param, grad, name)
         return Local(self, param, grad, group)
 
     def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local | None:

@@ -1,14 +1,15 @@
 """The one optimizer, as torch and its hosts expect to see it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from schuss import _checkpoint, _engine, _groups
+from schuss import _checkpoint, _engine, _groups, _in_backward, _offload
 from schuss._local import Group, Host
 
 
@@ -38,6 +39,8 @@ class Optimizer(torch.optim.Optimizer):
         self._warned_of_scheduler = False
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
+        self._parts = _in_backward.Parts()
+        _in_backward.claim(self)
 
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
@@ -53,6 +56,14 @@ class Optimizer(torch.optim.Optimizer):
         for key in foreign:
             del param_group[key]
         _groups.drop_repeats(param_group)
+        try:
+            _offload.check(self.param_groups)
+            _in_backward.check(self.param_groups, self._rule)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        if hasattr(self, "_parts"):  # or else a later group may yet fail the constructor
+            _in_backward.claim(self)
 
     @torch.compiler.disable
     def step(
@@ -86,7 +97,10 @@ class Optimizer(torch.optim.Optimizer):
             loss = loss.detach()
         elif loss is not None:
             loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
-        self._run("step", loss=loss, tokens=tokens)
+        if self._parts.updated or _in_backward.wanted(self.param_groups):
+            self._parts.finish(self, loss)
+        else:
+            self._run("step", loss=loss, tokens=tokens)
         self._warn_of_two_schedules()
         self._warn_of_no_hessian()
         return result
@@ -117,6 +131,19 @@ class Optimizer(torch.optim.Optimizer):
         scale = self._engine.loss_scale(self.param_groups)
         return loss.float() * (scale.to(loss.device) if scale.is_cuda else scale)
 
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Backward passes in this block only add to the gradients, even with `in_backward`."""
+        before, self._parts.accumulating = self._parts.accumulating, True
+        try:
+            yield
+        finally:
+            self._parts.accumulating = before
+
+    def plain_state_dict(self) -> dict[str, Any]:
+        """A copy on the CPU of the state as torch keeps it: in fp32, and without master weights."""
+        return _checkpoint.plain(self.state_dict(), self.param_groups, self._host())
+
     def state_dict(self) -> dict[str, Any]:
         _checkpoint.write_progress(self._engine, self.param_groups)
         self._warn_of_skips()
@@ -129,6 +156,7 @@ class Optimizer(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
         self.param_groups = _checkpoint.load(state_dict, self.param_groups, self._host(), self._engine)
+        self._parts.updated.clear()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -144,8 +172,12 @@ class Optimizer(torch.optim.Optimizer):
             self._engine = _engine.Engine(self._rule)
             self._engine.restore(self.param_groups, progress)
             self._warned_of_scheduler = False
+            self._parts = _in_backward.Parts()
+            _in_backward.claim(self)
 
     def _host(self) -> Host:
+        if _offload.wanted(self.param_groups):
+            return _offload.OffloadHost(self.state, self._rule, self.param_groups)
         return Host(self.state, self._rule)
 
     def _run(
@@ -155,12 +187,14 @@ class Optimizer(torch.optim.Optimizer):
         needs_grad: bool = True,
         loss: Tensor | None = None,
         tokens: int | None = None,
+        part: int = 0,
+        only: list[_in_backward.Place] | None = None,
     ) -> None:
         host = self._host()
         threads = torch.get_num_threads()
         try:
             params = self._engine.begin(
-                self.param_groups, self.state, host, operation, needs_grad, threads, loss, tokens
+                self.param_groups, self.state, host, operation, needs_grad, threads, loss, tokens, part, only
             )
             # So that autograd notices a backward pass through a graph that saw the old weights.
             torch.autograd.graph.increment_version(params)

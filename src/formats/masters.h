@@ -29,6 +29,13 @@ struct Split : Codec {
     const Bits<V> magnitude = magnitude_of(x) + ((1U << kDropped) >> 1);
     return {((magnitude + 0x8000U) | (lane::bits(x) & kSignBit)) >> 16, magnitude >> kDropped};
   }
+
+  /// The remainder that comes nearest to x beside a weight that another format has rounded.
+  SCHUSS_INLINE static Extra extra_beside(u32 word, float x) {
+    constexpr i32 kReach = 0x8000 >> kDropped;
+    const i32 gap = i32(magnitude_of(x) + ((1U << kDropped) >> 1)) - i32(word << 16 & ~kSignBit);
+    return Extra(lane::max(-kReach, lane::min(gap >> kDropped, kReach - 1)));
+  }
 };
 
 /// A weight and a whole fp32 copy. Where the copy no longer rounds to the weight, the weight wins; that is
@@ -47,6 +54,12 @@ struct Master : Codec {
   template <class V>
   SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise, u32 /*scale*/) {
     return {Narrow::encode(x, noise, 0).word, lane::bits(x)};
+  }
+
+  /// The copy nearest to x that rounds to a weight from another format, which may have broken a tie the
+  /// other way.
+  SCHUSS_INLINE static Extra extra_beside(u32 word, float x) {
+    return lane::bits(x) + (Narrow::encode(x, 0U, 0).word == word ? 0 : 1);
   }
 };
 

@@ -66,8 +66,10 @@ void Optimizer::Engine::describe_step(const StepInputs& inputs, const std::vecto
     by_value |= group->record.max_grad_value != kUnset;
     for (const std::vector<ScheduleNode>& nodes : group->schedules) {
       if (!is_step || inputs.tokens || nodes.empty() || !counts_tokens(nodes.data())) continue;
-      throw Error(
-          "a schedule counts tokens, but the step was not told how many. Pass 'tokens' to each step.");
+      throw Error(std::string("a schedule counts tokens, but the step was not told how many. ") +
+                  (inputs.part == StepInputs::whole
+                       ? "Pass 'tokens' to each step."
+                       : "With 'in_backward', give the schedule 'tokens_per_step'."));
     }
   }
   const bool spikes = shared_.skip_sigma != kUnset;

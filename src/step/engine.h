@@ -20,6 +20,8 @@ class Optimizer::Engine {
   void begin(std::span<const Group> groups, std::span<const Parameter> parameters, const StepInputs& inputs);
   void allocate(std::span<const Group> groups, std::span<const Parameter> parameters);
 
+  [[nodiscard]] bool needs_measuring() const { return step_.measured; }
+
   /// Without `ids`, for every tensor that has not been through the stage. They only queue; `submit` runs.
   using Ids = std::optional<std::span<const std::size_t>>;
   void measure(Ids ids);

@@ -23,6 +23,8 @@ void Optimizer::begin(std::span<const Group> groups, std::span<const Parameter> 
   engine_->begin(groups, parameters, inputs);
 }
 
+bool Optimizer::needs_measuring() const { return engine_->needs_measuring(); }
+
 void Optimizer::measure(std::span<const std::size_t> ids) {
   engine_->measure(ids);
   engine_->submit();
