@@ -19,7 +19,7 @@ struct Sgd : Rule {
 
     void describe(auto& option) {
       option.number("momentum", momentum, Bound::kNonNegative);
-      option.number("dampening", dampening, Bound::kAny);
+      option.number("dampening", dampening, Bound::kUpToOne);
       option.flag("nesterov", nesterov);
     }
   };
