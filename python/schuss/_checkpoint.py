@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from schuss import _engine, _foreign, _groups, _state
-from schuss._local import Group, Host
+from schuss._local import Group, Host, State
 
 _STORAGE = ("master", "state_dtype", "offload")
 
@@ -38,18 +38,18 @@ def load(saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engin
         for number, (old, new) in enumerate(zip(live, saved["param_groups"], strict=True))
     ]
     loads: list[_state.Load] = []
+    sources: dict[Tensor, Mapping[str, Any]] = {}
     index = 0
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         for position, (param, key) in enumerate(zip(group["params"], saved_group["params"], strict=True)):
             if entries := saved["state"].get(key):
                 name = _groups.parameter_name(group, position, index + position)
                 loads.append(_state.Load(host.local(param, None, group, name), entries, saved_group, name))
+                sources[param] = entries
         index += len(group["params"])
 
     engine.restore(groups, _progress(saved["param_groups"], groups, engine, loads))
-    loaded = {load.local.param for load in loads}
-    for param in [param for param in host.state if param not in loaded]:
-        del host.state[param]
+    _keep_reusable(host.state, sources)
     for load in loads:
         load.install()
     return groups
@@ -69,6 +69,18 @@ def plain(saved: Mapping[str, Any], live: list[Group], host: Host) -> dict[str, 
                     k: value.cpu() if type(value) is Tensor else value for k, value in built.items()
                 }
     return {"state": state, "param_groups": groups}
+
+
+def _keep_reusable(state: State, sources: Mapping[Tensor, Mapping[str, Any]]) -> None:
+    """Drops all state that may not be loaded into. The state dict may be this optimizer's own, which shares
+    its dictionaries, and whose tensors may be bound for other parameters."""
+    bound_for = {id(entry): param for param, entries in sources.items() for entry in entries.values()}
+    for param in list(state):
+        old = state.pop(param)
+        if param in sources:
+            state[param] = {
+                key: entry for key, entry in old.items() if bound_for.get(id(entry), param) is param
+            }
 
 
 def _check_outline(saved: Mapping[str, Any], live: list[Group]) -> None:
