@@ -23,11 +23,11 @@ class Engine {
  public:
   explicit Engine(std::string rule) : rule_(std::move(rule)) {}
 
-  /// Returns the parameters that take part.
+  /// Returns the parameters that take part. Other threads wait until this one calls `release`.
   nb::list begin(const nb::list& groups, const nb::dict& state, nb::handle host, std::string_view operation,
                  bool needs_grad, int threads, nb::handle loss, std::optional<std::int64_t> tokens, int part,
                  const std::optional<std::vector<Adapter::Place>>& only) {
-    const auto lock = exclusive();
+    stepping_ = exclusive();
     adapter_.read(groups, state, host, needs_grad, only);
     ranks_.clear();
     std::vector<Collective*> axes;
@@ -55,6 +55,7 @@ class Engine {
     const auto lock = exclusive();
     adapter_.release();
     ranks_.clear();
+    stepping_ = {};
   }
 
   /// Calls `work(optimizer)` without the GIL.
@@ -89,6 +90,7 @@ class Engine {
 
   std::string rule_;
   std::recursive_mutex mutex_;
+  std::unique_lock<std::recursive_mutex> stepping_;
   Adapter adapter_;
   std::deque<Ranks> ranks_;
   Optimizer optimizer_{adapter_};
