@@ -187,11 +187,9 @@ std::optional<TensorView> Adapter::find(std::size_t parameter, const char* name)
   }
   if (!tensor || tensor.is_none()) return std::nullopt;
   const std::optional<TensorView> found = try_view(tensor);
-  // Frameworks move state between devices but pass over `step`, or put a number there.
-  if (name == std::string_view("step") && !held.local && (!found || found->device != held.device)) {
-    return view(host_.attr("adopt_step")(held.parameter), "'step'");
-  }
-  return found ? found : view(tensor, "the state '" + std::string(name) + "' of " + describe(parameter));
+  if (found && (held.local || found->device == held.device)) return found;
+  if (!held.local) tensor = host_.attr("adopt")(held.parameter, name);
+  return view(tensor, "the state '" + std::string(name) + "' of " + describe(parameter));
 }
 
 TensorView Adapter::create(std::size_t parameter, const StateSpec& spec, Device /*device*/) {

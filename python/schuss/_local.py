@@ -1,6 +1,7 @@
 """Plain, contiguous stand-ins for parameters that the engine cannot read as they are."""
 
 from collections.abc import MutableMapping, Sequence
+from numbers import Real
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ Group = dict[str, Any]
 State = MutableMapping[Tensor, dict[str, Any]]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_MAX_DIMENSIONS = 8
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -30,6 +32,8 @@ def check_plain(tensor: Tensor, what: str) -> None:
         )
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{what} is on the device '{tensor.device}'. Move it to the CPU or a CUDA device.")
+    if tensor.ndim > _MAX_DIMENSIONS:
+        raise ValueError(f"{what} has {tensor.ndim} dimensions, but may have {_MAX_DIMENSIONS}. Merge some.")
 
 
 def check_parameter(param: Tensor, grad: Tensor | None, name: str) -> None:
@@ -93,6 +97,8 @@ class Local:
 
     def find(self, name: str) -> Any:
         entry = self.host.state.get(self.param, {}).get(name)
+        if name == "step" and entry is not None and getattr(entry, "device", None) != self.weight.device:
+            entry = self.host.adopt(self.param, name, self.weight.device)
         if not isinstance(entry, Tensor):
             return entry
         if name not in self._found:
@@ -144,10 +150,17 @@ class Host:
         self.state[param][spec.name] = zeros
         return zeros
 
-    def adopt_step(self, param: Tensor) -> Tensor:
-        step = torch.tensor(float(self.state[param]["step"]), dtype=torch.float32, device=param.device)
-        self.state[param]["step"] = step
-        return step
+    def adopt(self, param: Tensor, name: str, device: torch.device | None = None) -> Any:
+        """Brings a state entry back into the engine's form, where that loses nothing. Frameworks move state
+        between devices but pass over `step`, or put a number there."""
+        entry = self.state[param][name]
+        is_tensor = isinstance(entry, Tensor)
+        if name == "step" and (entry.numel() == 1 if is_tensor else isinstance(entry, Real)):
+            entry = torch.tensor(float(entry), dtype=torch.float32, device=device or param.device)
+        elif is_tensor and entry.layout == torch.strided:
+            entry = entry.contiguous()
+        self.state[param][name] = entry
+        return entry
 
     def run(self, engine: _engine.Engine) -> None:
         """Runs a step that has begun."""
