@@ -1,5 +1,9 @@
+import importlib.util
+
 import pytest
 import torch
+
+from upstream import import_upstream
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA device")
 
@@ -13,3 +17,10 @@ def device(request):
 def _one_thread_and_a_seed():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def olmo_optim():
+    if importlib.util.find_spec("olmo") is None:
+        pytest.skip("ai2-olmo is not installed")
+    return import_upstream("olmo.optim")

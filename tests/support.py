@@ -43,3 +43,26 @@ def master_of(opt, p):
     unit = 1 << (16 - 8 * remainder.element_size())
     magnitude = (weight.abs().view(torch.int32) + remainder.int() * unit).clamp(min=0)
     return magnitude.view(torch.float32).copysign(weight)
+
+
+def random_parameters(shapes, device="cpu", dtype=torch.float32):
+    return [torch.nn.Parameter(torch.randn(shape).to(device, dtype)) for shape in shapes]
+
+
+def twins_of(params, dtype=torch.float32):
+    """Contiguous copies on the CPU, for a reference to train."""
+    return [torch.nn.Parameter(p.detach().to("cpu", dtype, copy=True).contiguous()) for p in params]
+
+
+def give_gradients(*models, scale=1.0):
+    """Gives lists of parameters the same random gradients, in values that every dtype holds exactly."""
+    for alike in zip(*models, strict=True):
+        grad = (scale * torch.randn(alike[0].shape)).bfloat16().half()
+        for p in alike:
+            p.grad = grad.to(p.device, p.dtype, copy=True)
+
+
+def assert_near(params, twins):
+    """Equal but for the rounding of a few steps in fp32."""
+    for p, twin in zip(params, twins, strict=True):
+        torch.testing.assert_close(p.detach().cpu(), twin.detach().cpu(), rtol=2e-6, atol=1e-6)

@@ -7,9 +7,9 @@ import pytest
 import torch
 import yaml
 from samples import SAMPLES, groups_by_name, option_by_name, quietly, rates, small_model
-from upstream import import_upstream
 
 import schuss
+from upstream import import_upstream
 
 pytestmark = pytest.mark.filterwarnings("ignore:register_new_resolver")
 

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 from samples import SAMPLES, groups_by_name, option_by_name, quietly, rates, small_model
-from upstream import import_upstream
 
 import schuss
+from upstream import import_upstream
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|ignores 't_max')")
 

@@ -1,4 +1,4 @@
-"""Imports the training codebases that the dialects are checked against."""
+"""Imports the training codebases that schuss is checked against."""
 
 import importlib
 import sys
