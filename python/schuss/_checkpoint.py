@@ -1,4 +1,4 @@
-"""Loads a state dict. torch's own loader would round the state to the parameter's dtype and check no shape."""
+"""Loads a state dict. torch's loader would round the state to the parameter's dtype and check no shape."""
 
 import copy
 from collections.abc import Mapping
@@ -97,8 +97,8 @@ def _check_outline(saved: Mapping[str, Any], live: list[Group]) -> None:
             raise ValueError(f"group {number} of the state dict lists no 'params'. Pass a whole state dict.")
         if len(keys) != len(old["params"]):
             raise ValueError(
-                f"group {number} has {len(keys)} parameters in the state dict, but {len(old['params'])} in the "
-                "optimizer. Group them alike."
+                f"group {number} has {len(keys)} parameters in the state dict, but {len(old['params'])} in "
+                "the optimizer. Group them alike."
             )
 
 
