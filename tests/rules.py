@@ -8,6 +8,7 @@ import torch
 
 import formulas
 import schuss
+from schuss import _engine
 
 
 @dataclass(frozen=True)
@@ -97,3 +98,19 @@ def run(opt, steps):
         set_gradients([p for group in opt.param_groups for p in group["params"]], step)
         advance(opt)
     return opt
+
+
+def assert_follows_formula(rule, params, steps, limit=None):
+    opt = rule.make(params, max_grad_norm=limit)
+    reference = formulas.Reference(rule.formula, params, {**_engine.rule_defaults(rule.name), **opt.defaults})
+    for step in range(steps):
+        set_gradients(params, step)
+        set_gradients(reference.params, step)
+        if limit:
+            torch.nn.utils.clip_grad_norm_(reference.params, limit)
+        advance(opt)
+        reference.step()
+    # A step rounds the weight, which is of size 1, up to three times, and the errors may all point one way.
+    bound = 3 * (steps + 2) * 2**-24
+    for ours, exact in zip(params, reference.params, strict=True):
+        torch.testing.assert_close(ours.detach().cpu().double(), exact, rtol=bound, atol=bound)

@@ -7,28 +7,11 @@ import pytest
 import torch
 
 import schuss
-from formulas import Reference
-from rules import ALIASES, RULES, advance, every_rule, parameters, run, set_gradients
+from rules import ALIASES, RULES, advance, assert_follows_formula, every_rule, parameters, run, set_gradients
 from schuss import _engine
 from support import assert_same_bits, master_of, parameters_of, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:schuss skipped")
-
-
-def assert_follows_formula(rule, params, steps, limit=None):
-    opt = rule.make(params, max_grad_norm=limit)
-    reference = Reference(rule.formula, params, {**_engine.rule_defaults(rule.name), **opt.defaults})
-    for step in range(steps):
-        set_gradients(params, step)
-        set_gradients(reference.params, step)
-        if limit:
-            torch.nn.utils.clip_grad_norm_(reference.params, limit)
-        advance(opt)
-        reference.step()
-    # A step rounds the weight, which is of size 1, up to three times, and the errors may all point one way.
-    bound = 3 * (steps + 2) * 2**-24
-    for ours, exact in zip(params, reference.params, strict=True):
-        torch.testing.assert_close(ours.detach().cpu().double(), exact, rtol=bound, atol=bound)
 
 
 def weights(opt):
