@@ -44,7 +44,9 @@ function(add_kernels name)
   add_library(schuss_${name} OBJECT src/cpu/kernels.cpp)
   target_include_directories(schuss_${name} PRIVATE src)
   target_compile_definitions(schuss_${name} PRIVATE SCHUSS_SWEEP=sweep_${name})
-  target_compile_options(schuss_${name} PRIVATE ${ARGN})
+  # These let GCC take the tests of a rule's options out of its loop. Neither changes a result.
+  target_compile_options(schuss_${name} PRIVATE ${ARGN} -fno-trapping-math
+    $<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:--param=max-unswitch-insns=300>)
   target_sources(schuss PRIVATE $<TARGET_OBJECTS:schuss_${name}>)
 endfunction()
 add_kernels(baseline)

@@ -10,7 +10,9 @@
 namespace schuss::cpu {
 namespace {
 
-/// One tile as a rule's pass sees it. Every array is a whole number of vectors long.
+SCHUSS_INLINE constexpr bool has(u32 planes, int p) { return (planes >> p & 1) != 0; }
+
+/// One tile as a rule's pass sees it. Every array is padded to a multiple of kLanes.
 struct Operands {
   float* planes[kPlanes];
   const float* grad;
@@ -27,20 +29,13 @@ void run_pass(const Operands& operands, int count, const TensorStep& step) {
   const auto coefficients = step.coefficients.get<typename Rule::Coefficients>();
   const float scale = step.grad_scale;
   const float limit = step.grad_limit;
-  for (int i = 0; i < count; i += kWidth) {
+  const auto run_vector = [&](int i) __attribute__((always_inline)) {
     rules::Element<Floats> e = {};
-    const auto value = [&](int p) __attribute__((always_inline))->Floats& {
-      return p == 0 ? e.weight : e.state[p - 1];
-    };
-    if constexpr (kAccess.grad) {
-      e.grad = lane::clamp(scale * lane::read<Floats>(o.grad + i), limit);
-      prefetch(o.grad + i);
-    }
+    Floats* const values[] = {&e.weight, &e.state[0], &e.state[1], &e.state[2]};
+    if constexpr (kAccess.grad) e.grad = lane::clamp(scale * lane::read<Floats>(o.grad + i), limit);
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
-      if (((kAccess.reads | kAccess.writes) >> p & 1) == 0) continue;
-      value(p) = lane::read<Floats>(o.planes[p] + i);
-      prefetch(o.planes[p] + i);
+      if (has(kAccess.reads | kAccess.writes, p)) *values[p] = lane::read<Floats>(o.planes[p] + i);
     }
     if constexpr (kAccess.line_factors) {
       e.row = lane::splat<Floats>(o.row);
@@ -49,11 +44,20 @@ void run_pass(const Operands& operands, int count, const TensorStep& step) {
     Pass::run(e, coefficients);
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
-      if ((kAccess.writes >> p & 1) != 0) lane::write(o.planes[p] + i, value(p));
+      if (has(kAccess.writes, p)) lane::write(o.planes[p] + i, *values[p]);
     }
     SCHUSS_UNROLL
     for (int s = 0; s < (kSums ? kAccess.sums : 0); ++s) lane::write(o.terms[s] + i, e.sum[s]);
     if constexpr (kAccess.line_sums) lane::write(o.line + i, e.line);
+  };
+  for (int line = 0; line < count; line += kLanes) {
+    if constexpr (kAccess.grad) prefetch(o.grad + line);
+    SCHUSS_UNROLL
+    for (int p = 0; p < kPlanes; ++p) {
+      if (has(kAccess.reads | kAccess.writes, p)) prefetch(o.planes[p] + line);
+    }
+    SCHUSS_UNROLL
+    for (int k = 0; k < kLanes; k += kWidth) run_vector(line + k);
   }
 }
 
@@ -132,15 +136,14 @@ class Sweep {
   }
 
  private:
-  SCHUSS_INLINE static bool has(u32 planes, int p) { return (planes >> p & 1) != 0; }
   SCHUSS_INLINE static void clear(float* values, i64 count) {
     __builtin_memset(values, 0, count * sizeof(float));
   }
 
   SCHUSS_INLINE void run_tile(const Tile& tile, int count) {
-    const bool whole_vectors = count % kWidth == 0;
+    const bool whole_lines = count % kLanes == 0;
     const auto fetch = [&](const Stream& stream, formats::Format format, const Plane& plane, float* buffer) {
-      if (format == formats::kFp32 && whole_vectors) return static_cast<float*>(plane.words) + tile.offset;
+      if (format == formats::kFp32 && whole_lines) return static_cast<float*>(plane.words) + tile.offset;
       stream.decode(plane, tile, count, buffer);
       return buffer;
     };
@@ -154,7 +157,7 @@ class Sweep {
     if (access_.grad) o.grad = fetch(grad_, v_.grad, {const_cast<void*>(tensor_.grad)}, grads_);
     if (v_.factored && access_.line_factors) {
       o.row = l_.line_factors[tile.row_line];
-      if (whole_vectors) {
+      if (whole_lines) {
         o.columns = l_.line_factors + tile.column_line;
       } else {
         decode<formats::Fp32>({l_.line_factors}, {.offset = tile.column_line}, count, columns_);

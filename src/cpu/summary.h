@@ -9,8 +9,6 @@ namespace {
 using lane::Doubles;
 
 /// Element i of a run is added to lane i % kLanes in double, and the lanes are added up in order at the end.
-constexpr int kLanes = 16;
-
 struct Sum {
   static constexpr int kVectors = 2 * kLanes / kWidth;
   Doubles parts[kVectors];
@@ -28,7 +26,9 @@ struct Sum {
   [[nodiscard]] SCHUSS_INLINE double total() const {
     double lanes[kLanes];
     __builtin_memcpy(lanes, parts, sizeof lanes);
+    SCHUSS_UNROLL
     for (int half = kLanes / 2; half > 0; half /= 2) {
+      SCHUSS_UNROLL
       for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
     }
     return lanes[0];
@@ -97,18 +97,12 @@ struct Summary {
 
   /// Writes the four columns that start at `first`, and returns the number of zeros.
   double write(const Launch& l, int first, i64 chunk) const {
-    u32 smallest = ~0U;
-    u32 largest = 0;
     double count = 0;
-    for (int i = 0; i < kWidth; ++i) {
-      smallest = lesser<u32>(smallest, least[i]);
-      largest = greater<u32>(largest, most[i]);
-      count += zeros[i];
-    }
+    for (int i = 0; i < kWidth; ++i) count += zeros[i];
     l.partial(first + column::kSquares, chunk) = squares.total();
     l.partial(first + column::kSum, chunk) = sum.total();
-    l.partial(first + column::kLeast, chunk) = -lane::bit_cast<float>(smallest);
-    l.partial(first + column::kMost, chunk) = lane::bit_cast<float>(largest);
+    l.partial(first + column::kLeast, chunk) = -lane::bit_cast<float>(~lane::greatest(~least));
+    l.partial(first + column::kMost, chunk) = lane::bit_cast<float>(lane::greatest(most));
     return count;
   }
 };

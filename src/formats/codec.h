@@ -21,7 +21,7 @@ using lane::splat;
 
 constexpr int kBlock = 256;
 
-/// Stored integers, widened to 32 bits. Only their low bits are stored again.
+/// Stored integers, widened to 32 bits. Of a signed one, only the low bits are stored again.
 template <class V>
 struct Coded {
   Bits<V> word, extra = {};
@@ -48,10 +48,10 @@ SCHUSS_INLINE u32 noise_key(u64 seed, u32 parameter, u64 step) {
   return scramble(scramble(scramble(scramble(u32(seed >> 32)) + u32(seed)) + parameter) + u32(step));
 }
 
-/// Codecs use the leading bits of their noise, so each of an element's values gets another byte in front.
+/// Codecs use the leading bits of their noise, so each of an element's values gets other bits in front.
 template <class U>
 SCHUSS_INLINE U noise_for(int plane, U noise) {
-  return noise << (8 * plane) | noise >> ((32 - 8 * plane) & 31);
+  return noise << (7 * plane);
 }
 
 /// Drops the `dropped` low bits of a float's magnitude, rounding up with the probability that they

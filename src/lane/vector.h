@@ -92,6 +92,41 @@ SCHUSS_INLINE void store(T* to, Words x) {
   }
 }
 
+/// Stores four vectors in a row. An unsigned T must be able to hold every lane.
+template <class T>
+SCHUSS_INLINE void store(T* to, Words a, Words b, Words c, Words d) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(T) < 4) {
+    constexpr u32 kMask = T(-1) < T(0) ? ~0U >> (32 - 8 * sizeof(T)) : ~0U;
+    const __m256i low = _mm256_packus_epi32(__m256i(a & kMask), __m256i(b & kMask));
+    const __m256i high = _mm256_packus_epi32(__m256i(c & kMask), __m256i(d & kMask));
+    if constexpr (sizeof(T) == 1) {
+      write(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high),
+                                            _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    } else {
+      write(to, _mm256_permute4x64_epi64(low, 0b11011000));
+      write(to + 2 * kWidth, _mm256_permute4x64_epi64(high, 0b11011000));
+    }
+    return;
+  }
+#endif
+  store(to, a);
+  store(to + kWidth, b);
+  store(to + 2 * kWidth, c);
+  store(to + 3 * kWidth, d);
+}
+
+/// The largest lane.
+SCHUSS_INLINE u32 greatest(Words x) {
+  using Four = u32 __attribute__((vector_size(16)));
+  Four parts[kWidth / 4];
+  __builtin_memcpy(parts, &x, sizeof x);
+  Four four = parts[0];
+  for (const Four& part : parts) four = max(four, part);
+  four = max(four, Four{four[2], four[3], four[0], four[1]});
+  return max(four[0], four[1]);
+}
+
 /// The lower or upper half of the lanes, as doubles.
 template <int kHalf>
 SCHUSS_INLINE Doubles widen(Floats x) {
