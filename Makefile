@@ -27,6 +27,19 @@ test-cpp: $(VENV)/.development
 test-python: build $(VENV)/.development
 	$(PYTHON) -m pytest
 
+# Uses the torch that is installed already, and no network. The timing tests get the GPU to themselves.
+GPU_PYTHON = $(shell command -v $(if $(filter file,$(origin PYTHON)),python3,$(PYTHON)))
+.PHONY: gpu-check
+gpu-check:
+	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch sees no GPU.")'
+	$(MAKE) extension PYTHON=$(GPU_PYTHON)
+	$(GPU_PYTHON) -m pytest -q -n logical --maxprocesses 12 -k 'cuda and not waits'
+	$(GPU_PYTHON) -m pytest -q -k 'cuda and waits'
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	  --kernel-name kns=schuss --error-exitcode 1 $(GPU_PYTHON) -m pytest -q tests/test_cuda.py -k in_bounds \
+	  || exit 1; done
+	$(GPU_PYTHON) -m schuss bench --device cuda --quick --json build/gpu-bench.json
+
 lint: build $(VENV)/.development
 	clang-format --dry-run -Werror $(CXX_FILES)
 	run-clang-tidy -quiet -p build/release '^$(CURDIR)/(src|bindings|tests|examples)/'

@@ -80,6 +80,25 @@ def test_the_gpu_gives_the_same_bits_as_the_cpu(rule, dtype, storage):
         assert on_gpu.metrics() == pytest.approx(optimizers[0].metrics(), rel=1e-6, abs=1e-12, nan_ok=True)
 
 
+@pytest.mark.parametrize("rule", ["adamw", "lamb", "adafactor"])
+@pytest.mark.parametrize(("dtype", "storage"), STORAGES[::2])
+def test_kernels_stay_in_bounds_and_within_rounding_of_the_cpu(rule, dtype, storage):
+    """`make gpu-check` runs this one under compute-sanitizer too."""
+    changes = []
+    for device, offset in [("cpu", 0), ("cuda", 0), ("cuda", 1)]:
+        params = parameters([device], dtype, offset)
+        before = torch.cat([param.detach().flatten() for param in params]).float()
+        own = {"relative_step": False} if rule == "adafactor" else {}
+        optimizer = schuss.Optimizer(params, rule, lr=0.1, **own, **storage, **EVERYTHING)
+        for seed in range(1, 4):
+            fill_grads(params, seed)
+            optimizer.step()
+        changes.append((torch.cat([param.detach().flatten() for param in params]) - before).cpu())
+    # Sums in another order move an fp32 value by an ulp, which tips one 16-bit rounding in thousands.
+    bound = 1e-5 if dtype == torch.float32 else 2e-3
+    assert all((change - changes[0]).norm() <= bound * changes[0].norm() for change in changes[1:])
+
+
 def test_cpu_and_gpu_parameters_share_one_norm_and_one_skip():
     optimizers = []
     for devices in (["cpu"], ["cuda", "cpu"]):
@@ -102,7 +121,7 @@ def delay():
     return torch.cuda.current_stream().record_event()
 
 
-def test_a_step_goes_on_the_current_stream():
+def test_a_step_waits_its_turn_on_the_current_stream():
     param = torch.nn.Parameter(torch.zeros(100_000, device="cuda"))
     param.grad = torch.zeros_like(param)
     optimizer = schuss.SGD([param], lr=1.0, skip_nonfinite=True)
@@ -119,7 +138,7 @@ def test_a_step_goes_on_the_current_stream():
 
 
 @pytest.mark.parametrize("rule", ["adamw", "lamb", "adafactor"])
-def test_steps_never_wait_for_the_gpu_and_queued_ones_keep_their_own_options(rule):
+def test_no_step_waits_for_the_gpu_and_queued_ones_keep_their_own_options(rule):
     def run(queued):
         params = parameters()
         own = {"relative_step": False} if rule == "adafactor" else {}
@@ -142,7 +161,7 @@ def test_steps_never_wait_for_the_gpu_and_queued_ones_keep_their_own_options(rul
     assert_same(run(queued=False), run(queued=True))
 
 
-def test_a_skip_is_reported_once_the_gpu_has_got_there():
+def test_the_report_of_a_skip_waits_until_the_gpu_has_got_there():
     params = parameters()
     optimizer = schuss.AdamW([(f"p{i}", param) for i, param in enumerate(params)], max_grad_norm=1.0)
     fill_grads(params, 1)
