@@ -9,7 +9,7 @@ import torch
 from schuss import _engine
 from schuss.cli.bench import compiled, peers
 from schuss.cli.bench.harness import Peer, Race, allocated
-from schuss.cli.bench.suites import core
+from schuss.cli.bench.suites import core, rules
 from schuss.cli.bench.workloads import Workload
 
 CPU = torch.device("cpu")
@@ -97,6 +97,16 @@ def test_each_peer_takes_the_step_that_we_take(ours, peer):
     # Steps are 1e-5 or more. A bf16 weight near a tie may round the other way, by one unit.
     rtol = 2**-7 if expected.dtype == torch.bfloat16 else 0
     torch.testing.assert_close(weights_after_three_steps(peer), expected, rtol=rtol, atol=1e-7)
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["package", "compiled"])
+@pytest.mark.parametrize("row", rules.rows(CPU, ()), ids=lambda row: row.key)
+def test_each_peer_of_a_rule_takes_the_step_that_we_take(row, which):
+    peer = row.measure.peers[which]
+    if peer.needs:
+        pytest.importorskip(peer.needs)
+    expected = weights_after_three_steps(row.measure.ours)
+    torch.testing.assert_close(weights_after_three_steps(peer.make), expected, rtol=0, atol=1e-7)
 
 
 def test_a_peer_that_is_not_installed_stays_in_the_table():
