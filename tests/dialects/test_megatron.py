@@ -129,12 +129,14 @@ def test_flags_mean_what_they_do_in_megatron(more, expected):
     "name",
     [
         *("adam", "adamw", "apex.adam", "adam8bit", "sgd", "apex.sgd"),
+        *("adamwschedulefree", "sgdschedulefree"),
         *("ds.fusedlamb", "ipex.lamb", "ipex.fusedlamb", "sophiag", "adafactor"),
     ],
 )
 def test_an_optimizer_name_builds_and_trains(name):
     model, tokens = small_model(), torch.arange(11)
     opt = schuss.build(model, f"--optimizer {name.upper()} --lr 0.01 --train-iters 20")
+    opt.train()
     losses = []
     for _ in range(5):
         losses.append(torch.nn.functional.cross_entropy(model(tokens), tokens))

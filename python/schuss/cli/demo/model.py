@@ -61,8 +61,16 @@ class GPT(nn.Module):
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
 
-    def forward(self, windows: Tensor) -> Tensor:
-        """Mean cross-entropy, in nats, of each byte given those before it in its row."""
-        inputs, targets = windows[:, :-1], windows[:, 1:]
-        logits = self.lm_head(self.norm(self.blocks(self.tokens(inputs))))
-        return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+    def logits(self, inputs: Tensor) -> Tensor:
+        logits: Tensor = self.lm_head(self.norm(self.blocks(self.tokens(inputs))))
+        return logits.float()
+
+    def forward(self, windows: Tensor, sampler: torch.Generator | None = None) -> Tensor:
+        """Mean cross-entropy, in nats, of each byte given those before it in its row.
+
+        With a `sampler`, the bytes to predict are drawn from the model's own predictions, as Sophia needs.
+        """
+        logits, targets = self.logits(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten()
+        if sampler is not None:
+            targets = torch.multinomial(logits.detach().softmax(-1), 1, generator=sampler).flatten()
+        return functional.cross_entropy(logits, targets)

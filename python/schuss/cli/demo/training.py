@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+_HESSIAN_EVERY = 10
+
 
 @dataclass
 class History:
@@ -66,6 +68,7 @@ def train(
     device = next(model.parameters()).device
     evaluate_at = {steps * (i + 1) // evaluations for i in range(evaluations)}
     scale = getattr(optimizer, "scale", lambda loss: loss)
+    sampler = torch.Generator(device).manual_seed(0)
 
     def now() -> float:
         torch.get_device_module(device).synchronize(device)
@@ -81,6 +84,10 @@ def train(
         optimizer.step()
         history.optimizer_seconds.append(now() - before_update)
         optimizer.zero_grad()
+        if step % _HESSIAN_EVERY == 1 and any("hessian" in state for state in optimizer.state.values()):
+            scale(model(batch.to(device), sampler)).backward()
+            optimizer.update_hessian()  # type: ignore[attr-defined]
+            optimizer.zero_grad()
         history.losses.append(loss.item())
         history.seconds.append(now() - start)
         if held_out is not None and step in evaluate_at:
