@@ -99,7 +99,7 @@ class Optimizer {
   /// Creates the state that a step would, and does nothing else.
   void allocate(std::span<const Group> groups, std::span<const Parameter> parameters);
 
-  /// Of the last step. It waits for the device.
+  /// Of the last step; none while one has begun and not finished. It waits for the device.
   [[nodiscard]] Metrics metrics();
   /// Describes the latest skipped step, once. It never waits, so on a GPU it may know a step late.
   [[nodiscard]] std::optional<std::string> take_warning();

@@ -228,6 +228,8 @@ void Optimizer::Engine::begin(std::span<const Group> groups, std::span<const Par
   share_ledger(active_);
   StepTables tables = {.step = step, .ids = ids};
   distribute(tables, groups, inputs);
+  // The last step's results lay in the memory that this one has just taken over.
+  if (step.kind == StepRecord::kWhole || step.kind == StepRecord::kFirstPart) last_.partitions.clear();
   next_ = Next::kReduce;
 }
 

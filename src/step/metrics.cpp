@@ -57,7 +57,8 @@ void Optimizer::Engine::remember_step() {
 }
 
 Metrics Optimizer::Engine::metrics() {
-  if (last_.partitions.empty()) return {};
+  const bool unfinished = next_ == Next::kUpdate && !std::ranges::all_of(members_, &Member::updated);
+  if (last_.partitions.empty() || unfinished) return {};
   std::map<Partition*, Results> results;
   double clipped = 0;
   double clippable = 0;
