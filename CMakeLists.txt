@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(schuss VERSION 0.1.0 LANGUAGES CXX)
 
 option(SCHUSS_PYTHON "Build the Python extension" ${SKBUILD})
-option(SCHUSS_TESTS "Build the C++ tests and examples" OFF)
+option(SCHUSS_TESTS "Build the C++ tests" OFF)
 option(SCHUSS_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -1,4 +1,6 @@
 # Every target does its own set-up. Needs Python 3.10 or later and a C++20 compiler with OpenMP.
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 VENV ?= .venv
 PYTHON ?= $(abspath $(VENV))/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -6,7 +8,7 @@ export PYTHONPATH := $(CURDIR)/python
 
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp')
 
-.PHONY: build demo bench test test-cpp test-python lint format clean
+.PHONY: build demo bench test test-cpp test-portable test-python lint format clean
 
 build: $(VENV)/.runtime extension
 
@@ -23,6 +25,23 @@ test-cpp: $(VENV)/.development
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --verbose
+
+# The C++ tests on this x86-64 machine, on an emulated one without AVX and on an emulated Arm: same bits on all.
+GTEST_SOURCE ?= /usr/src/googletest
+test-portable: $(VENV)/.development
+	@command -v qemu-x86_64 && command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && ls -d $(GTEST_SOURCE) \
+	  || { echo 'On Debian or Ubuntu: apt install qemu-user g++-aarch64-linux-gnu googletest'; exit 1; }
+	cmake -S . -B build/x86 -G Ninja -DSCHUSS_TESTS=ON
+	cmake -S . -B build/arm -G Ninja -DSCHUSS_TESTS=ON -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$(GTEST_SOURCE) -DBUILD_GMOCK=OFF
+	cmake --build build/x86
+	cmake --build build/arm
+	ctest --test-dir build/x86 --output-on-failure -R symbols
+	build/x86/tests/cpp/schuss_tests | tee build/digests.log
+	qemu-x86_64 -cpu qemu64 build/x86/tests/cpp/schuss_tests | tee -a build/digests.log
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/schuss_tests | tee -a build/digests.log
+	test "$$(grep ^digest build/digests.log | sort -u | wc -l)" = 1
 
 test-python: build $(VENV)/.development
 	$(PYTHON) -m pytest
