@@ -9,7 +9,7 @@ import torch
 from schuss import _engine
 from schuss.cli.bench import compiled, peers
 from schuss.cli.bench.harness import Peer, Race, allocated
-from schuss.cli.bench.suites import core, rules
+from schuss.cli.bench.suites import core, memory, rules
 from schuss.cli.bench.workloads import Workload
 
 CPU = torch.device("cpu")
@@ -121,3 +121,11 @@ def test_a_step_that_allocates_and_frees_a_temporary_misses_the_memory_target():
         pytest.skip("this system does not report peak memory")
     assert result.value > 15
     assert result.met is False
+
+
+def test_the_memory_suite_counts_every_byte_of_the_weights_and_their_state():
+    # 81,152 of these 84,160 parameters are in matrices large enough for int8, which have 1,076 blocks.
+    results = {r.measure: r.value for r in memory.rows(CPU, ())[0].measure(TINY)}
+    narrow = (2 * 81_152 + 8 * 1076 + 8 * 3008) / 84_160
+    expected = {"split and fp32": 12, "split8 and int8": 3 + narrow, "stochastic and int8": 2 + narrow}
+    assert results == pytest.approx(expected, abs=0.01)

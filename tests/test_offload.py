@@ -178,7 +178,7 @@ def test_options_that_keep_the_step_on_the_gpu_are_refused(key):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA device")
-def test_copies_wait_for_a_busy_stream_and_leave_nothing_on_the_gpu():
+def test_copies_wait_for_a_busy_cuda_stream_and_leave_nothing_on_the_gpu():
     shapes = [(2048, 2048)] * 4
     opt = schuss.AdamW(parameters("cuda", shapes), offload=True)
     params = parameters_of(opt)

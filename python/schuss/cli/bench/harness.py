@@ -139,10 +139,10 @@ def _against(peer: Peer, step: Step, workload: Workload) -> Result:
     )
 
 
-def allocated(step: Step, workload: Workload, in_place: bool = True) -> Result:
+def allocated(step: Step, workload: Workload, in_place: bool = True, what: str = "a step") -> Result:
     """Memory taken by a step that has run before. In place means 1% of the fp32 weights, or else 4 MB."""
     size = peak_bytes(step, workload.device)
     limit = max(4, round(0.01 * 4 * workload.elements / 1e6)) if in_place else None
     if size is None:
-        return Result("allocated by a step", unit="MB", at_most=limit, note="not measurable here")
-    return Result("allocated by a step", size / 1e6, "MB", at_most=limit)
+        return Result(f"allocated by {what}", unit="MB", at_most=limit, note="not measurable here")
+    return Result(f"allocated by {what}", size / 1e6, "MB", at_most=limit)
