@@ -11,6 +11,9 @@ SCHUSS_INLINE int place(int j) {
   return (j / kRun * kWarpSize + lane_number()) * kRun + j % kRun;
 }
 
+/// A pointer read from a table could be to any address space, and allowing for that costs registers.
+SCHUSS_INLINE void assume_global(const void* pointer) { __builtin_assume(__isGlobal(pointer)); }
+
 /// Stored integers, packed as they lie in memory. They are unpacked only when they are used, so that all of a
 /// tile's loads are in flight together.
 template <class T, int kRun>
@@ -19,6 +22,7 @@ class Fragment {
   /// Elements past `count` read as zero.
   SCHUSS_INLINE void load(const void* tensor, i64 offset, int count) {
     const T* tile = static_cast<const T*>(tensor) + offset;
+    assume_global(tile);
     if (is_wide(tile, count)) {
       SCHUSS_UNROLL
       for (int j = 0; j < kItems; j += kPerAccess) {
@@ -34,6 +38,7 @@ class Fragment {
 
   SCHUSS_INLINE void store(void* tensor, i64 offset, int count) const {
     T* tile = static_cast<T*>(tensor) + offset;
+    assume_global(tile);
     if (is_wide(tile, count)) {
       SCHUSS_UNROLL
       for (int j = 0; j < kItems; j += kPerAccess) {
