@@ -150,7 +150,9 @@ Scalar Optimizer::Engine::scalar(const TensorView& tensor, const char* what, Par
   const auto type = static_cast<Scalar::Type>(tensor.dtype);
   if (tensor.device == reader.device() && tensor.device.kind != Device::cpu) return {0, tensor.data, type};
   double bytes = 0;
-  partition(tensor.device).backend().download(&bytes, tensor.data, size_of(tensor.dtype));
+  Backend& owner = partition(tensor.device).backend();
+  if (tensor.device.kind != Device::cpu) owner.use(allocator_.stream(tensor.device), 0);
+  owner.download(&bytes, tensor.data, size_of(tensor.dtype));
   return {Scalar{0, &bytes, type}.read()};
 }
 

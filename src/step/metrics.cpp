@@ -63,6 +63,7 @@ Metrics Optimizer::Engine::metrics() {
   double clipped = 0;
   double clippable = 0;
   for (Partition* p : last_.partitions) {
+    p->backend().use(allocator_.stream(p->device()), 0);
     const Report& own = (results[p] = p->results()).report;
     clipped += own.clipped;
     clippable += own.clippable;
