@@ -171,10 +171,9 @@ def test_parameters_that_share_memory_are_refused(device):
         run(opt, [0])
 
 
-@pytest.mark.parametrize("key", ["capturable", "shard"])
-def test_options_that_keep_the_step_on_the_gpu_are_refused(key):
-    with pytest.raises(ValueError, match=f"'offload' cannot go with '{key}'"):
-        schuss.AdamW(parameters(), offload=True, **{key: True})
+def test_capturing_an_offloaded_step_is_refused():
+    with pytest.raises(ValueError, match="'offload' cannot go with 'capturable'"):
+        schuss.AdamW(parameters(), offload=True, capturable=True)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA device")

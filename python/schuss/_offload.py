@@ -26,11 +26,8 @@ def wanted(groups: Sequence[Group]) -> bool:
 
 
 def check(groups: Sequence[Group]) -> None:
-    for key in ("capturable", "shard"):
-        if wanted(groups) and any(group.get(key) for group in groups):
-            raise ValueError(
-                f"'offload' cannot go with '{key}', which keeps the step on the GPU. Leave one out."
-            )
+    if wanted(groups) and any(group.get("capturable") for group in groups):
+        raise ValueError("'offload' cannot go with 'capturable': a graph holds no CPU work. Leave one out.")
 
 
 def is_remote(tensor: Tensor) -> bool:
