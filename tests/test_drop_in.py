@@ -239,6 +239,7 @@ def test_under_gradscaler_gradients_are_unscaled_once_and_then_clipped(unscale_f
 
 def test_accelerate_learns_of_the_steps_that_its_scaler_skips():
     accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerate.Accelerator(cpu=True)
     try:
         p = torch.zeros(4, requires_grad=True)

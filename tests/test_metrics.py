@@ -36,7 +36,6 @@ def test_metrics_describe_the_values_before_clipping_and_update_as_float64_does(
         for moment in ("exp_avg", "exp_avg_sq"):
             expected |= summary(f"{moment}/{name}", opt.state[p][moment])
     opt.step()
-    # Sums are kept in float64 over at least every few elements, so fp32's rounding bounds the error.
     assert opt.metrics() == pytest.approx(expected, rel=2e-7, abs=1e-9)
 
 

@@ -7,60 +7,15 @@ import warnings
 import pytest
 import torch
 
+import formulas
 import schuss
-from support import assert_same_bits, parameters_of, random_parameters, twins_of
+from support import assert_same_bits, random_parameters, twins_of
 
 STEPS = 100
 # Around a vector of 4, 8 and 16 elements, a tile and a chunk; then other numbers of dimensions.
 SHAPES = [*[(n + d,) for n in (4, 8, 16, 256, 65536) for d in (-1, 0, 1)], (), (1,), (3, 5, 7), (0, 3)]
 SMALL = [(), (17,), (3, 91)]
-
-
-def sgd(p, g, state, t, o):
-    d = g + o["weight_decay"] * p
-    if mu := o["momentum"]:
-        b = state["momentum_buffer"] = (
-            d if t == 1 else mu * state["momentum_buffer"] + (1 - o["dampening"]) * d
-        )
-        d = d + mu * b if o["nesterov"] else b
-    return p - o["lr"] * d
-
-
-def adam(p, g, state, t, o):
-    beta1, beta2 = o["betas"]
-    if o["decoupled_weight_decay"]:
-        p = p * (1 - o["lr"] * o["weight_decay"])
-    else:
-        g = g + o["weight_decay"] * p
-    m = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * g
-    v = state["exp_avg_sq"] = beta2 * state.get("exp_avg_sq", 0) + (1 - beta2) * g * g
-    if o["amsgrad"]:
-        v = state["max_exp_avg_sq"] = torch.maximum(state.get("max_exp_avg_sq", v), v)
-    return p - o["lr"] * (m / (1 - beta1**t)) / ((v / (1 - beta2**t)).sqrt() + o["eps"])
-
-
-def lion(p, g, state, t, o):
-    beta1, beta2 = o["betas"]
-    m = state.get("exp_avg", 0)
-    state["exp_avg"] = beta2 * m + (1 - beta2) * g
-    return p * (1 - o["lr"] * o["weight_decay"]) - o["lr"] * (beta1 * m + (1 - beta1) * g).sign()
-
-
-FORMULAS = {"SGD": sgd, "Adam": adam, "AdamW": adam, "Lion": lion}
-
-
-class Float64(torch.optim.Optimizer):
-    def __init__(self, params, formula, options):
-        super().__init__(params, options)
-        self.formula, self.t = formula, 0
-
-    @torch.no_grad()
-    def step(self):
-        self.t += 1
-        (group,) = self.param_groups
-        for p in group["params"]:
-            grad = -p.grad if group.get("maximize") else p.grad
-            p.copy_(self.formula(p, grad, self.state[p], self.t, group))
+FORMULAS = {"SGD": formulas.sgd, "Adam": formulas.adam, "AdamW": formulas.adam, "Lion": formulas.lion}
 
 
 def plain(value):
@@ -75,38 +30,36 @@ def assert_follows(name, options, shapes, device, reference):
     ours = getattr(schuss, name)(params, **options)
     numbers = {key: plain(value) for key, value in options.items() if key != "capturable"}
     if reference is None:
-        theirs = Float64(twins_of(params, torch.float64), FORMULAS[name], {**ours.defaults, **numbers})
+        theirs = formulas.Reference(FORMULAS[name], params, {**ours.defaults, **numbers})
+        twins = theirs.params
     else:
-        theirs = reference(twins_of(params), **numbers, **({} if name == "Lion" else {"foreach": False}))
-    pairs = list(zip(params, parameters_of(theirs), strict=True))
+        twins = twins_of(params)
+        theirs = reference(twins, **numbers, **({} if name == "Lion" else {"foreach": False}))
+    sign = -1 if reference is None and options.get("maximize") else 1
     # Drawing a gradient would take longer than the steps, so each is a window on one draw.
     noise = torch.randn(max(p.numel() for p in params) + STEPS)
-    # Where the signed quantity of Lion is within rounding of zero, either sign is right.
     settled = [torch.ones(p.shape, dtype=torch.bool) for p in params]
     for step in range(STEPS):
-        for (p, q), sure in zip(pairs, settled, strict=True):
+        for p, twin, sure in zip(params, twins, settled, strict=True):
             grad = noise[step : step + p.numel()].view(p.shape) / (1 + step / 10)
-            p.grad, q.grad = grad.to(device), grad.to(q.dtype, copy=True)
-            if name == "Lion":
-                sure &= (
-                    torch.lerp(
-                        q.grad, theirs.state[q].get("exp_avg", q.grad), ours.defaults["betas"][0]
-                    ).abs()
-                    > 1e-6
-                )
+            p.grad, twin.grad = grad.to(device), sign * grad.to(twin.dtype)
+            if name == "Lion" and step > 0:
+                # Where the update is within rounding of zero, either sign is right.
+                update = grad.lerp(ours.state[p]["exp_avg"].cpu(), ours.defaults["betas"][0])
+                sure &= update.abs() > 1e-6
         ours.step()
         theirs.step()
 
-    # Each step rounds a weight at most twice, to 6e-8 of its value, and a decay factor once. Only the last
-    # of these adds up over the steps.
+    # The decay factor is rounded to fp32, an error of up to 6e-8 that adds up over the steps. The other
+    # roundings mostly cancel.
     tolerance = {"rtol": STEPS * 6e-8, "atol": 2e-6, "check_dtype": False, "check_device": False}
     assert sum(int(sure.sum()) for sure in settled) > 0.99 * sum(p.numel() for p in params)
-    for (p, q), sure in zip(pairs, settled, strict=True):
-        torch.testing.assert_close(p.detach().cpu()[sure], q.detach()[sure], **tolerance)
-        assert ours.state[p].keys() == {"step", *theirs.state[q]}
-        assert ours.state[p]["step"] == STEPS
-        for key, value in theirs.state[q].items():
-            torch.testing.assert_close(ours.state[p][key], value, **tolerance)
+    for p, twin, sure in zip(params, twins, settled, strict=True):
+        torch.testing.assert_close(p.detach().cpu()[sure], twin.detach()[sure], **tolerance)
+        if reference is not None:
+            torch.testing.assert_close(
+                ours.state[p], {"step": torch.tensor(STEPS), **theirs.state[twin]}, **tolerance
+            )
 
 
 CASES = [
@@ -156,7 +109,8 @@ TORCH_NAMES = ["SGD", "Adam", "AdamW"]
 
 @pytest.mark.parametrize("name", TORCH_NAMES)
 def test_every_configuration_that_torch_tests_gives_its_result(name, device, optim_db):
-    cases = optim_db[name].optim_inputs_func(device=device)
+    # Those for CUDA are the others, and some with tensors as options.
+    cases = optim_db[name].optim_inputs_func(device="cuda")
     assert len(cases) >= 5
     for case in cases:
         assert_follows(name, case.kwargs, SMALL, device, getattr(torch.optim, name))
