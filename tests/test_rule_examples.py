@@ -5,9 +5,9 @@ import runpy
 from pathlib import Path
 
 import pytest
-from rules import RULES
 
 import schuss
+from rules import RULES
 from schuss.cli.demo.model import GPT
 from schuss.cli.demo.text import Corpus
 from schuss.cli.demo.training import train

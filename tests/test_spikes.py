@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import schuss
-from dialects.upstream import import_upstream
 from rules import parameters, set_gradients
 from support import assert_same_bits, parameters_of, snapshot
+from upstream import import_upstream
 
 pytestmark = pytest.mark.filterwarnings("ignore:schuss skipped")
 
