@@ -51,7 +51,7 @@ struct Lamb : Rule {
   SCHUSS_INLINE static Coefficients prepare(const Options& o, const Step& step) {
     const double c1 = o.bias_correction ? bias_correction(o.betas[0], step.count) : 1;
     const double c2 = o.bias_correction ? bias_correction(o.betas[1], step.count) : 1;
-    return {.first = o.grad_averaging ? Average::of(o.betas[0]) : Average{float(o.betas[0]), 1},
+    return {.first = {float(o.betas[0]), o.grad_averaging ? float(1 - o.betas[0]) : 1.0F},
             .second = Average::of(o.betas[1]),
             .l2 = o.adam_w_mode ? 0.0F : float(step.weight_decay),
             .decay = o.adam_w_mode ? float(step.weight_decay) : 0.0F,
