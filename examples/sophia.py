@@ -44,7 +44,7 @@ def main(steps: int) -> None:
         model.parameters(),
         lr=1e-3,
         betas=(0.9, 0.95),
-        rho=0.05,
+        rho=0.3,
         bs=BATCH * CONTEXT,  # tokens, not sequences; with data parallelism, over all ranks
         weight_decay=0.2,
         max_grad_norm=1.0,

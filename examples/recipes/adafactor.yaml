@@ -1,6 +1,6 @@
 # Adafactor for the model of `schuss demo`, with an absolute rate as the transformers Trainer sets it up.
 rule: adafactor
-lr: 3.0e-3
+lr: 1.2e-3
 relative_step: false
 scale_parameter: false
 weight_decay: 0.1

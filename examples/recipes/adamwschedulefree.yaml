@@ -1,6 +1,6 @@
 # Schedule-Free AdamW for the model of `schuss demo`. It needs a warm-up, but no horizon.
 rule: adamwschedulefree
-lr: 4.0e-3
+lr: 2.0e-3
 betas: [0.9, 0.95]
 weight_decay: 0.1
 warmup_steps: 40

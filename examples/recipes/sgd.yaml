@@ -1,6 +1,6 @@
-# SGD for the model of `schuss demo`. At this rate it relies on clipping.
+# SGD for the model of `schuss demo`.
 rule: sgd
-lr: 0.3
+lr: 0.12
 momentum: 0.9
 nesterov: true
 max_grad_norm: 1.0

@@ -2,7 +2,7 @@
 rule: sophiag
 lr: 1.0e-3
 betas: [0.9, 0.95]
-rho: 0.05
+rho: 0.3
 bs: 512  # tokens in a batch: 8 windows of 64
 weight_decay: 0.2
 max_grad_norm: 1.0
