@@ -3,11 +3,16 @@
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from schuss.cli._recipe_file import Dialect, Settings, keywords, plain_warnings
+
+Group = dict[str, Any]
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -20,6 +25,8 @@ def command(
         Path | None,
         typer.Option(help="Compile what this recipe needs.", show_default="every rule with its defaults"),
     ] = None,
+    dialect: Dialect = None,
+    settings: Settings = None,
     dtype: Annotated[
         list[str] | None,
         typer.Option(help="The parameters' type. Repeatable.", show_default="float32 and bfloat16"),
@@ -34,11 +41,14 @@ def command(
 
     import torch  # It loads its own NVRTC, which the engine then finds.
 
-    from schuss import _engine
+    from schuss import _engine, load_recipe
 
-    groups = list(_groups_of(recipe)) if recipe else [{"rule": rule} for rule in _engine.rule_names()]
+    groups: list[Group] = [{"rule": rule} for rule in _engine.rule_names()]
+    if recipe or settings or dialect:
+        with plain_warnings():
+            groups = list(_groups_of(load_recipe(recipe or {}, dialect, **keywords(settings)).to_dict()))
     types = [(weight, grad) for weight in weights for grad in dict.fromkeys((weight, "float32"))]
-    jobs = [(number, group, *pair) for number, group, pair in product(architectures, groups, types)]
+    jobs = [(number, group, *pair) for group, pair, number in product(groups, types, architectures)]
     files = set(_engine.precompile(*jobs[0]))  # alone, as it has the kernels that the others share
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         files.update(*pool.map(lambda job: _engine.precompile(*job), jobs))
@@ -51,15 +61,27 @@ def _architecture(name: str) -> int:
     raise ValueError(f"--arch cannot be '{name}'. Write it as sm_90 or 9.0.")
 
 
-def _groups_of(path: Path) -> Iterator[dict[str, Any]]:
-    """The options of the default group, then with each entry alone, and with it on top of all earlier ones."""
-    import schuss
-    from schuss._groups import defaults_for
+def _groups_of(recipe: Group) -> Iterator[Group]:
+    """The options of each group that some model could get: any of the entries, applied in order."""
+    from schuss._groups import checked_group, defaults_for
 
-    default: dict[str, Any] = {"rule": "adamw", **schuss.load_recipe(path).to_dict()}
-    stacked = default
-    yield default
-    for entry in default.get("groups", []):
-        for below in (default, stacked):
-            stacked = {"rule": below["rule"], **defaults_for(entry, below["rule"], below), **entry}
-            yield stacked
+    groups = {_essence(recipe): recipe}
+    for entry in recipe.get("groups", []):
+        for below in list(groups.values()):
+            group = {"rule": below["rule"], **defaults_for(entry, below["rule"], below), **entry}
+            groups.setdefault(_essence(group), group)
+    for group in groups.values():
+        # Entries whose options exclude each other cannot select the same parameter.
+        with suppress(ValueError):
+            yield checked_group(group["rule"], group)
+
+
+def _essence(group: Group) -> frozenset[tuple[str, Any]]:
+    """What a kernel can depend on. Of a number, that is only whether it is zero."""
+    from schuss._engine import is_option
+
+    return frozenset(
+        (key, value if isinstance(value, str | None) else bool(value))
+        for key, value in group.items()
+        if key == "rule" or is_option(group["rule"], key)
+    )
