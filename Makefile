@@ -21,7 +21,7 @@ bench: build $(VENV)/.development
 test: test-cpp test-python
 
 test-cpp: $(VENV)/.development
-	cmake -S . -B build/sanitize -G Ninja -DSCHUSS_TESTS=ON -DSCHUSS_SANITIZE=ON \
+	cmake -S . -B build/sanitize -G Ninja -DSCHUSS_TESTS=ON -DSCHUSS_CUDA_TESTS=ON -DSCHUSS_SANITIZE=ON \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/sanitize
 	ctest --test-dir build/sanitize --verbose

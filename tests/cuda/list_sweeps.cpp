@@ -1,0 +1,26 @@
+/// Writes the list of sweeps that kernels.cpp instantiates. It comes from `precompile`, so a step that needs
+/// a kernel which `precompile` leaves out fails its test.
+#include <filesystem>
+#include <fstream>
+#include <set>
+#include <string>
+
+#include "cases.h"
+#include "schuss/runtime.h"
+#include "toolkit.h"
+
+int main(int /*count*/, char** arguments) {
+  using namespace emulated;
+  load_nvrtc();
+  constexpr std::string_view kPrefix = "schuss_sweep_";
+  std::set<std::string> codes;
+  for (const Case& c : cases()) {
+    for (const std::string& file : schuss::precompile(10 * kMajor + kMinor, c.options, c.weight, c.grad)) {
+      const std::string name = std::filesystem::path(file).filename();
+      if (name.starts_with(kPrefix)) codes.insert(name.substr(kPrefix.size(), 16));
+    }
+  }
+  std::ofstream out(arguments[1]);
+  for (const std::string& code : codes) out << "SWEEP(" << code << ")\n";
+  return out.flush() ? 0 : 1;
+}
