@@ -12,7 +12,7 @@ namespace schuss::python {
 namespace {
 
 /// Options that the Python front end carries out itself.
-constexpr std::string_view kFrontEnd[] = {"main_grad", "offload", "in_backward"};
+constexpr std::string_view kFrontEnd[] = {"main_grad", "offload", "in_backward", "shard", "reduce_grads"};
 
 Shape to_shape(nb::handle sequence) { return Shape(nb::cast<std::vector<std::int64_t>>(sequence)); }
 
@@ -50,6 +50,10 @@ class StateCursor {
 };
 
 }  // namespace
+
+Shard to_shard(nb::handle shard) {
+  return {to_shape(shard[0]), to_shape(shard[1]), nb::cast<bool>(shard[2])};
+}
 
 Group read_group(nb::handle group, const std::string& rule) {
   const auto entries = nb::cast<nb::dict>(group);
@@ -145,7 +149,7 @@ void Adapter::localize(Held& held, Parameter& parameter, nb::handle options) {
   const nb::object grad = held.local.attr("grad");
   parameter.grad = grad.is_none() ? std::nullopt : std::optional(view(grad, "the gradient of " + name));
   if (const nb::object shard = held.local.attr("shard"); !shard.is_none()) {
-    parameter.shard = &shards_.emplace_back(Shard{to_shape(shard[0]), to_shape(shard[1])});
+    parameter.shard = &shards_.emplace_back(to_shard(shard));
   }
   parameter.sharded_over = nb::cast<std::uint32_t>(held.local.attr("sharded_over"));
   parameter.counted = nb::cast<bool>(held.local.attr("counted"));

@@ -14,6 +14,9 @@ namespace schuss::python {
 /// group names none.
 Group read_group(nb::handle group, const std::string& rule);
 
+/// From `Local.shard`.
+Shard to_shard(nb::handle shard);
+
 /// Plain parameters are read here, without a Python call. The rest go to `host.localize`, which returns
 /// plain stand-ins (see _local.py).
 class Adapter final : public Allocator {

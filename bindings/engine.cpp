@@ -125,10 +125,10 @@ void bind_options(nb::module_& module) {
   module.def(
       "state_specs",
       [](nb::handle group, const std::string& rule, std::string_view dtype, const Extents& shape,
-         const std::optional<std::pair<Extents, Extents>>& place) {
-        const Shard shard = place ? Shard{Shape(place->first), Shape(place->second)} : Shard{};
+         nb::handle place) {
+        const Shard shard = place.is_none() ? Shard{} : to_shard(place);
         return state_specs(read_group(group, rule).options, dtype_named(dtype), Shape(shape),
-                           place ? &shard : nullptr);
+                           place.is_none() ? nullptr : &shard);
       },
       "group"_a, "rule"_a, "dtype"_a, "shape"_a, "shard"_a = nb::none());
 }

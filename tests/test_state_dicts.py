@@ -167,7 +167,7 @@ def test_fixed_fields_survive_a_load():
         (lambda s: s["param_groups"][0].update(lr=-1.0), "group 0 .*'lr'"),
         (lambda s: s["param_groups"][0].update(progress={"updates": "many"}), "updates"),
         (lambda s: s["param_groups"][0]["params"].pop(), "group 0 has 2 parameters"),
-        (lambda s: s["param_groups"].append({}), "has 2 groups"),
+        (lambda s: s["param_groups"].append({"params": []}), "has 2 groups"),
         (lambda s: s.pop("state"), "lacks 'state'"),
     ],
 )

@@ -35,6 +35,8 @@ Options checked_options(const Options& options);
 struct Shard {
   Shape global_shape = {};
   Shape offset = {};
+  /// Whether all ranks have equally many columns. Without that, rows that are cut cannot have 8-bit state.
+  bool even_columns = false;
 };
 
 /// One tensor of a parameter's state. It starts as zeros.

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from schuss._classes import Lion as Lion
     from schuss._classes import SGDScheduleFree as SGDScheduleFree
     from schuss._classes import SophiaG as SophiaG
+    from schuss._distributed.collectives import any_nonfinite as any_nonfinite
+    from schuss._distributed.storage import load_checkpoint as load_checkpoint
+    from schuss._distributed.storage import save_checkpoint as save_checkpoint
     from schuss._optimizer import Optimizer as Optimizer
     from schuss._plan import plan as plan
     from schuss._recipe import Recipe as Recipe
@@ -32,9 +35,12 @@ _HOMES = {
     "SGD": "_classes",
     "SGDScheduleFree": "_classes",
     "SophiaG": "_classes",
+    "any_nonfinite": "_distributed.collectives",
     "build": "_build",
+    "load_checkpoint": "_distributed.storage",
     "load_recipe": "dialects",
     "plan": "_plan",
+    "save_checkpoint": "_distributed.storage",
 }
 
 __all__ = list(_HOMES)

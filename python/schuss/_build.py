@@ -6,6 +6,7 @@ import logging
 import warnings
 from typing import Any
 
+from schuss._distributed.collectives import is_process_group
 from schuss._model import Inventory, Model
 from schuss._optimizer import Optimizer
 from schuss._plan import Predicates, as_recipe, plan_of
@@ -26,13 +27,18 @@ def build(
     It reports them to the logger "schuss", at level INFO.
     """
     inventory = Inventory(model)
-    recipe = as_recipe(recipe, inventory, keywords)
+    # A recipe is plain data, so it only learns that there is a process group.
+    ranks = {"shard": keywords["shard"]} if is_process_group(keywords.get("shard")) else {}
+    recipe = as_recipe(recipe, inventory, keywords | dict.fromkeys(ranks, True))
     planned = plan_of(inventory, recipe, predicates)
     for warning in planned.warnings:
         warnings.warn(warning, stacklevel=2)
     groups = [
         {"params": group.params, "param_names": group.names, **group.options} for group in planned.groups
     ]
-    optimizer = Optimizer(groups, **recipe._checked.options())
+    optimizer = Optimizer(groups, **recipe._checked.options() | ranks)
+    trained = {id(param) for group in planned.groups for param in group.params}
+    distinct = {id(tensor): tensor for tensor in inventory.tensors}
+    optimizer._registered = [tensor if key in trained else None for key, tensor in distinct.items()]
     _log.info("Parameter groups:\n%s", planned)
     return optimizer

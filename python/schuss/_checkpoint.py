@@ -7,15 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from schuss import _engine, _foreign, _groups, _state
-from schuss._local import Group, Host, State
+from schuss._local import Group, Host, Local, State, dtype_name
+from schuss._matching import WHOLE_RUN
 
+FORMAT_VERSION = 1
+
+_SHARDING = ("shard", "reduce_grads")
 _STORAGE = ("master", "state_dtype", "offload")
 
 # These describe the run that loads, not the one that saved.
 _ALWAYS_LIVE = (
     *("params", "param_names", "rule", "fixed_fields", "schedule", "weight_decay_schedule", "clip_schedule"),
     *_STORAGE,
-    *("main_grad", "capturable", "shard", "in_backward"),
+    *("main_grad", "capturable", *_SHARDING, "in_backward"),
 )
 
 
@@ -29,9 +33,25 @@ def write_progress(engine: _engine.Engine, groups: list[Group]) -> None:
         groups[0]["progress"] = progress
 
 
+def stamp(saved: dict[str, Any]) -> dict[str, Any]:
+    """Finishes what torch's `state_dict` has packed.
+
+    torch.distributed.checkpoint keeps nothing but state and groups, and wants to find each of their keys in a
+    checkpoint. So the first group has the version only beside entries that torch's optimizers lack anyway,
+    and how a run is sharded becomes an empty dict: the key is there, but nothing is stored or looked for.
+    """
+    groups = saved["param_groups"]
+    for group in groups:
+        group.update({key: {} for key in _SHARDING if key in group})
+    keys = {key for entries in saved["state"].values() for key in entries}
+    if "progress" in groups[0] or any(str(key).endswith(("_scale", "_remainder", "_weight")) for key in keys):
+        groups[0]["format_version"] = FORMAT_VERSION
+    return {**saved, "format_version": FORMAT_VERSION}
+
+
 def load(saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engine.Engine) -> list[Group]:
-    """Checks everything, then replaces the state and the progress. Returns the new groups."""
-    _check_outline(saved, live)
+    """Checks a state dict with the live outline, then replaces state and progress. Returns the new groups."""
+    _check_version(saved)
     saved = _foreign.translate(saved, live, host.rule)
     groups = [
         _merge(number, old, new, host.rule)
@@ -44,7 +64,8 @@ def load(saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engin
         for position, (param, key) in enumerate(zip(group["params"], saved_group["params"], strict=True)):
             if entries := saved["state"].get(key):
                 name = _groups.parameter_name(group, position, index + position)
-                loads.append(_state.Load(host.local(param, None, group, name), entries, saved_group, name))
+                local = host.local(param, None, group, name)
+                loads.append(_state.Load(local, _own_part(local, entries, name), saved_group, name))
                 sources[param] = entries
         index += len(group["params"])
 
@@ -64,11 +85,27 @@ def plain(saved: Mapping[str, Any], live: list[Group], host: Host) -> dict[str, 
         for position, (param, key) in enumerate(zip(group["params"], saved_group["params"], strict=True)):
             if entries := saved["state"].get(key):
                 name = _groups.parameter_name(group, position, key)
-                built = _state.Load(host.local(param, None, wide, name), entries, saved_group, name).build({})
-                state[key] = {
-                    k: value.cpu() if type(value) is Tensor else value for k, value in built.items()
-                }
+                local = host.local(param, None, wide, name)
+                built = _state.Load(local, _own_part(local, entries, name), saved_group, name).build({})
+                state[key] = whole(built)
     return {"state": state, "param_groups": groups}
+
+
+def whole(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy on the CPU of one parameter's state, from all the ranks that hold a part of it."""
+    copied = dict(entries)
+    for key in sorted(key for key, entry in entries.items() if isinstance(entry, Tensor)):
+        if _is_dtensor(entries[key]):
+            from schuss._distributed.entries import gathered
+
+            copied[key] = gathered(entries[key])
+        copied[key] = copied[key].to("cpu", copy=True)
+    return copied
+
+
+def _is_dtensor(entry: object) -> bool:
+    """Without importing it."""
+    return hasattr(entry, "device_mesh")
 
 
 def _keep_reusable(state: State, sources: Mapping[Tensor, Mapping[str, Any]]) -> None:
@@ -83,28 +120,46 @@ def _keep_reusable(state: State, sources: Mapping[Tensor, Mapping[str, Any]]) ->
             }
 
 
-def _check_outline(saved: Mapping[str, Any], live: list[Group]) -> None:
-    groups = saved.get("param_groups")
-    if not isinstance(saved.get("state"), Mapping) or not isinstance(groups, list | tuple):
-        raise ValueError("the state dict lacks 'state' or 'param_groups'. Pass an optimizer's state_dict().")
-    if len(groups) != len(live):
-        raise ValueError(
-            f"the state dict has {len(groups)} groups, but the optimizer has {len(live)}. Group them alike."
-        )
-    for number, (old, new) in enumerate(zip(live, groups, strict=True)):
-        keys = new.get("params") if isinstance(new, Mapping) else None
-        if not isinstance(keys, list | tuple) or not all(isinstance(key, int | str) for key in keys):
-            raise ValueError(f"group {number} of the state dict lists no 'params'. Pass a whole state dict.")
-        if len(keys) != len(old["params"]):
+def _check_version(saved: Mapping[str, Any]) -> None:
+    for holder in (saved, saved["param_groups"][0]):
+        if (version := holder.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(
-                f"group {number} has {len(keys)} parameters in the state dict, but {len(old['params'])} in "
-                "the optimizer. Group them alike."
+                f"the state dict has the format version {version!r}, but this schuss reads {FORMAT_VERSION}. "
+                "Install the release that saved it, or a later one."
+            )
+
+
+def _own_part(local: Local, entries: Any, name: str) -> Any:
+    if not isinstance(entries, Mapping):
+        return entries
+    _refuse_cast_codes(local, entries, name)
+    if local.shard is None and not any(map(_is_dtensor, entries.values())):
+        return entries
+    from schuss._distributed.entries import own_part
+
+    return own_part(local, entries, name)
+
+
+def _refuse_cast_codes(local: Local, entries: Mapping[str, Any], name: str) -> None:
+    """torch.distributed.checkpoint reads into the live state. It casts 8-bit codes as if they were numbers,
+    and passes over their scales. What gives them away: a row of whole numbers that reach the top codes."""
+    for key, live in local.host.state.get(local.param, {}).items():
+        if entries.get(key) is not live or not isinstance(live, Tensor) or not live.is_floating_point():
+            continue
+        values = local.unwrap(live)
+        if values.ndim < 2 or live.numel() < 4096 or values.numel() == 0:
+            continue
+        row = values[(0,) * (values.ndim - 1)]
+        if row.max() > 100 and row.equal(row.round().clamp(0, 255)):
+            raise ValueError(
+                f"the saved '{key}' of {name} holds 8-bit codes, read into {dtype_name(live)} state. "
+                "Load with the 'state_dtype' that saved it, or use schuss.save_checkpoint, which converts."
             )
 
 
 def _merge(number: int, live: Group, saved: Group, rule: str) -> Group:
     """Saved options replace live ones. A key that the checkpoint lacks keeps its live value."""
-    fixed = {*_ALWAYS_LIVE, *live.get("fixed_fields", ()), "progress"}
+    fixed = {*_ALWAYS_LIVE, *live.get("fixed_fields", ()), *WHOLE_RUN}
     if live.get("rule", rule) == "adamw":
         fixed.add("decoupled_weight_decay")
     group = {**live, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in fixed}}

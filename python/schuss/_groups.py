@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from schuss import _engine
+from schuss._distributed.collectives import is_process_group
 from schuss._local import Group
 
 
@@ -14,12 +15,13 @@ def checked(rule: str, options: Mapping[str, Any]) -> Group:
     for key, value in options.items():
         if isinstance(value, Tensor) and value.numel() != 1:
             raise ValueError(f"'{key}' is a tensor of shape {tuple(value.shape)}. Pass a single element.")
-    clean = _engine.checked_options({"rule": rule, **options})
+    sharding = {"shard": True} if is_process_group(options.get("shard")) else {}
+    clean = _engine.checked_options({"rule": rule, **options, **sharding})
     return {key: _like(given, clean.get(key, given)) for key, given in options.items()}
 
 
 def _like(given: Any, clean: Any) -> Any:
-    if isinstance(given, Tensor):
+    if isinstance(given, Tensor) or is_process_group(given):
         return given
     if isinstance(given, tuple) and isinstance(clean, list):
         return tuple(map(_like, given, clean))

@@ -57,7 +57,7 @@ class Local:
     if no state depends on rows. Anything else goes through a copy, which `commit` writes back.
     """
 
-    shard: tuple[Sequence[int], Sequence[int]] | None = None  # the whole shape, and this part's offset
+    shard: tuple[Sequence[int], Sequence[int], bool] | None = None  # the fields of schuss::Shard
     sharded_over = 0
     counted = True
 
@@ -67,7 +67,8 @@ class Local:
         self._found: dict[str, Tensor] = {}
         self._order: list[int] | None = None
         weight = self.part(param)
-        if not weight.is_contiguous() and all(spec.extent in ("element", "scalar") for spec in self.specs()):
+        may_reorder = self.shard is None and not weight.is_contiguous()
+        if may_reorder and all(spec.extent in ("element", "scalar") for spec in self.specs()):
             self._order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
         self.weight = self._writable(weight)
         self.grad = None if grad is None else self._ordered(self.part(grad)).resolve_neg().contiguous()
@@ -134,6 +135,12 @@ class Host:
     def __init__(self, state: State, rule: str) -> None:
         self.state, self.rule = state, rule
         self.locals: list[Local] = []
+
+    def prepare(self, needs_grad: bool) -> None:
+        """What has to happen before a step can begin."""
+
+    def only_zeros(self, grads: Sequence[Tensor]) -> bool:
+        return bool(grads) and not any(grad.is_sparse or grad.any() for grad in grads)
 
     def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local:
         check_parameter(param, grad, name)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 Model: TypeAlias = nn.Module | Iterable[nn.Module] | Iterable[tuple[str, Tensor]]
 
 # The attributes under which FSDP, activation checkpointing and torch.compile keep what they wrap.
-_WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 # These keep it under "module", a name that models also use for layers of their own.
 _MODULE_WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine"})
 
@@ -49,7 +49,7 @@ class Inventory:
             if isinstance(item, nn.Module):
                 self._visit(item, f"{position}." if len(items) > 1 else "", (), in_head=False)
             elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Tensor):
-                name = ".".join(part for part in item[0].split(".") if part not in _WRAPPED)
+                name = ".".join(part for part in item[0].split(".") if part not in WRAPPED)
                 self._add(name, item[1], (), in_head=False)
             else:
                 raise TypeError(
@@ -72,7 +72,7 @@ class Inventory:
         for name, child in module._modules.items():
             if child is None:
                 continue
-            wrapped = name in _WRAPPED or (name == "module" and not _MODULE_WRAPPERS.isdisjoint(classes))
+            wrapped = name in WRAPPED or (name == "module" and not _MODULE_WRAPPERS.isdisjoint(classes))
             # torch's parametrizations move a layer's weight into containers below the layer.
             inherited = owner or (classes if name == "parametrizations" else ())
             self._visit(child, prefix if wrapped else f"{prefix}{name}.", inherited, in_head=in_head)

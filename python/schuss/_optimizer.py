@@ -1,16 +1,21 @@
 """The one optimizer, as torch and its hosts expect to see it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from schuss import _checkpoint, _engine, _groups, _in_backward, _offload
+from schuss import _checkpoint, _engine, _groups, _in_backward, _matching, _offload
+from schuss._distributed.collectives import mean_loss
+from schuss._distributed.ties import Ties
 from schuss._local import Group, Host
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -29,6 +34,9 @@ class Optimizer(torch.optim.Optimizer):
     # A loop that refreshes the Hessian at all does so about every tenth step. 0 means never to warn.
     _steps_to_hessian_warning = 100
 
+    # The model's own order of parameters, if known, with None for one that is not trained.
+    _registered: Sequence[Tensor | None] = ()
+
     def __init__(self, params: ParamsT, rule: str = "adamw", **options: Any) -> None:
         options = _groups.checked(rule, {"rule": rule, **options})
         self._setup(params, options["rule"], {**_groups.rule_defaults(rule), **options})
@@ -37,6 +45,8 @@ class Optimizer(torch.optim.Optimizer):
         self._rule = rule
         self._engine = _engine.Engine(rule)
         self._warned_of_scheduler = False
+        self._ties = Ties()
+        self._ties.take(defaults, None)
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
         self._parts = _in_backward.Parts()
@@ -52,6 +62,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"group {len(self.param_groups)}: {error}") from None
         foreign = self.defaults.keys() - group.keys()
         param_group.update(group)
+        self._ties.take(param_group, len(self.param_groups))
         super().add_param_group(param_group)
         for key in foreign:
             del param_group[key]
@@ -77,7 +88,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Args:
             closure: Computes the gradients and returns the loss, which is returned in turn.
-            loss: For `skip_sigma` to judge beside the gradient norm.
+            loss: For `skip_sigma` to judge beside the gradient norm. With many ranks, their mean is judged.
             tokens: The number of tokens in this batch, for schedules that count them.
         """
         return self._step(closure, loss, tokens)
@@ -100,7 +111,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._parts.updated or _in_backward.wanted(self.param_groups):
             self._parts.finish(self, loss)
         else:
-            self._run("step", loss=loss, tokens=tokens)
+            self._run("step", loss=None if loss is None else mean_loss(loss), tokens=tokens)
         self._warn_of_two_schedules()
         self._warn_of_no_hessian()
         return result
@@ -147,14 +158,42 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         _checkpoint.write_progress(self._engine, self.param_groups)
         self._warn_of_skips()
-        return super().state_dict()
+        return _checkpoint.stamp(super().state_dict())
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """The state dict with whole tensors on the CPU, however it is sharded. Every rank calls it."""
+        saved = self.state_dict()
+        state = saved["state"]
+        return {**saved, "state": {key: _checkpoint.whole(state[key]) for key in sorted(state)}}
+
+    def share_norm(
+        self,
+        group: "ProcessGroup",
+        *,
+        tensor_parallel: "ProcessGroup | None" = None,
+        expert_parallel: "ProcessGroup | None" = None,
+    ) -> None:
+        """Takes the gradient norm, and the decision to skip, together with ranks that hold other tensors.
+
+        Copies are known by Megatron's attributes: a parameter that is `shared` is not counted.
+
+        Args:
+            group: The ranks that together hold the model.
+            tensor_parallel: Its first rank counts the parameters that are not `tensor_model_parallel`.
+            expert_parallel: Its first rank counts the parameters whose `allreduce` is not False.
+        """
+        self._ties = self._ties.with_norm(group, tensor_parallel, expert_parallel)
 
     @torch.compiler.disable
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads one of ours or one of the rule's reference. If it does not fit, nothing is changed."""
+        self._load(state_dict)
+
+    def _load(self, state_dict: dict[str, Any], names: Sequence[str] | None = None) -> None:
         state_dict = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
+        state_dict = _matching.regroup(state_dict, self.param_groups, names, self._registered)
         self.param_groups = _checkpoint.load(state_dict, self.param_groups, self._host(), self._engine)
         self._parts.updated.clear()
         for after in self._optimizer_load_state_dict_post_hooks.values():
@@ -162,7 +201,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         progress = self._engine.progress(self.param_groups)
-        return {**super().__getstate__(), "_rule": self._rule, "_progress": progress}
+        own = {"_rule": self._rule, "_ties": self._ties.fresh(), "_registered": self._registered}
+        return {**super().__getstate__(), **own, "_progress": progress}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -176,6 +216,8 @@ class Optimizer(torch.optim.Optimizer):
             _in_backward.claim(self)
 
     def _host(self) -> Host:
+        if sharded := self._ties.host(self.param_groups, self.state, self._rule):
+            return sharded
         if _offload.wanted(self.param_groups):
             return _offload.OffloadHost(self.state, self._rule, self.param_groups)
         return Host(self.state, self._rule)
@@ -191,6 +233,7 @@ class Optimizer(torch.optim.Optimizer):
         only: list[_in_backward.Place] | None = None,
     ) -> None:
         host = self._host()
+        host.prepare(needs_grad)
         threads = torch.get_num_threads()
         try:
             params = self._engine.begin(
@@ -225,7 +268,7 @@ class Optimizer(torch.optim.Optimizer):
         if not all(group["lr"] == 0 for group in self.param_groups):
             return False
         grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
-        return bool(grads) and not any(grad.is_sparse or grad.any() for grad in grads)
+        return self._host().only_zeros(grads)
 
     def _warn_of_skips(self) -> None:
         if message := self._engine.take_warning():

@@ -25,24 +25,23 @@ Format weight_format(Settings::Master master, DType dtype) {
   throw Error("is float16, for which 'master' must be 'auto', 'fp32' or 'none'. The others need bfloat16.");
 }
 
-/// Every rank must come to the same answer, so this looks at nothing but the whole shape and at whether rows
-/// are cut at all, or cut evenly between blocks.
-bool fits_blocks(const Shape& shape, const Shape& whole) {
+/// Every rank must come to the same answer, which its own count of columns does not ensure: of 768 columns
+/// cut into 256, 384 and 128, the first would pass for a third.
+bool fits_blocks(const Shape& shape, const Shard* shard) {
+  const Shape& whole = shard != nullptr ? shard->global_shape : shape;
   if (whole.size() < 2 || whole[whole.size() - 1] < kLeastInt8Columns) return false;
   const i64 columns = shape[shape.size() - 1];
-  const i64 whole_columns = whole[whole.size() - 1];
-  return columns == whole_columns ||
-         (columns > 0 && columns % formats::kBlock == 0 && whole_columns % columns == 0);
+  if (shard == nullptr || columns == whole[whole.size() - 1]) return true;
+  return shard->even_columns && columns % formats::kBlock == 0;
 }
 
-Format field_format(const Settings& settings, rules::Field::Kind kind, const Shape& shape,
-                    const Shape& whole) {
+Format field_format(const Settings& settings, rules::Field::Kind kind, const Shape& whole, bool blocks) {
   if (settings.state_dtype == Settings::kFp32State || kind == rules::Field::kWeightLike ||
       whole.elements() < kLeastNarrowElements) {
     return formats::kFp32;
   }
   if (settings.state_dtype == Settings::kBf16State) return formats::kStochasticBf16;
-  if (!fits_blocks(shape, whole)) return formats::kFp32;
+  if (!blocks) return formats::kFp32;
   return kind == rules::Field::kSigned ? formats::kSignedInt8 : formats::kUnsignedInt8;
 }
 
@@ -77,7 +76,8 @@ Layout::Layout(const Settings& settings, DType dtype, const Shape& shape, const 
   bool by_rows = factored;
   for (int p = 1; p < kPlanes; ++p) {
     if ((stored >> p & 1) == 0) continue;
-    formats[p] = field_format(settings, settings.rule->fields[p - 1].kind, shape, whole_shape);
+    formats[p] =
+        field_format(settings, settings.rule->fields[p - 1].kind, whole_shape, fits_blocks(shape, shard));
     by_rows |= is_blocked(p);
   }
   place(shard != nullptr ? shard->offset : Shape(), by_rows);

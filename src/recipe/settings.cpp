@@ -118,10 +118,16 @@ void describe_engine(Reader& option, Settings& s) {
   SharedSettings().describe(option);
   option.custom(
       "fixed_fields", [&](const Value& value) { return read_fixed_fields(value, *s.named); }, List());
-  for (const char* key : {"main_grad", "shard", "offload", "in_backward"}) {
+  const auto is_on = [&](const char* key) {
     bool on = false;
     option.flag(key, on);
     if (on) s.host_option = key;
+    return on;
+  };
+  for (const char* key : {"main_grad", "offload", "in_backward"}) is_on(key);
+  const bool shard = is_on("shard");
+  if (is_on("reduce_grads") && !shard) {
+    throw Error("'reduce_grads' sends each gradient to the rank that updates it. Set 'shard' as well.");
   }
 }
 
