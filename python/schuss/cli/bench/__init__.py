@@ -1,6 +1,8 @@
 """`schuss bench`. To add rows, add a module to `suites/`; `harness` says what it provides."""
 
 import json
+import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -37,11 +39,16 @@ def command(
     """Time a whole optimizer step against torch and other peers."""
     from schuss import _engine
     from schuss.cli._machine import choose_device
-    from schuss.cli.bench import runner
+    from schuss.cli.bench import launch, runner
 
     where = choose_device(device)
     on_cpu = where.type == "cpu"
-    if also_isa:
+    on_ranks = launch.is_under_torchrun()
+    if on_ranks:
+        if also_isa or set(suite or ()) - {"ranks"}:
+            raise ValueError("Under torchrun only the suite 'ranks' runs. Leave --suite and --also-isa out.")
+        suite = ["ranks"]
+    elif also_isa:
         if not on_cpu:
             raise ValueError("--also-isa is about the CPU. Add --device cpu.")
         runner.check_choice("--also-isa", [also_isa], _engine.instruction_sets())
@@ -49,14 +56,15 @@ def command(
         also_isa = "avx2"
     if seconds is None:
         seconds = 3 if on_cpu else 0.3
-    selection = runner.Selection(where, suite or (), row or (), model or (), seconds, quick)
 
-    if list_rows:
-        for name, entry, workload in selection.cases():
-            typer.echo(f"{name:<10} {entry.key:<12} {workload.model:<10} {entry.title}")
-        return
-    runs = [runner.run(selection)]
+    with launch.joined(where) if on_ranks else nullcontext(where) as own:
+        selection = runner.Selection(own, suite or (), row or (), model or (), seconds, quick)
+        if list_rows:
+            for name, entry, workload in selection.cases():
+                typer.echo(f"{name:<10} {entry.key:<12} {workload.model:<10} {entry.title}")
+            return
+        runs = [runner.run(selection)]
     if also_isa:
         runs.append(runner.run_with(also_isa, selection))
-    if json_file:
+    if json_file and not (on_ranks and os.environ["RANK"] != "0"):
         json_file.write_text(json.dumps({"runs": runs}, indent=2) + "\n")

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from schuss._distributed.collectives import on_any_rank
+
 Step = Callable[[], object]
 
 _FEWEST_ROUNDS = 5
@@ -40,7 +42,8 @@ def median_seconds(steps: Sequence[Step], device: torch.device, seconds: float) 
     times: list[list[float]] = [[] for _ in steps]
     deadline = time.perf_counter() + seconds
     for done in range(_MOST_ROUNDS):
-        if done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+        # Ranks that ran different numbers of steps would wait for each other for ever.
+        if on_any_rank(done >= _FEWEST_ROUNDS and time.perf_counter() > deadline):
             break
         for step, taken in zip(steps, times, strict=True):
             taken.append(_time(step, device))
