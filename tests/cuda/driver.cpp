@@ -5,6 +5,7 @@
 #pragma GCC visibility pop
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "cases.h"
@@ -174,8 +175,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   }
   ++machine.counts.launches;
   gpu().submit([=]() mutable {
-    std::vector<void*> pointers;
-    for (std::vector<char>& copy : copies) pointers.push_back(copy.data());
+    std::vector<void*> pointers(copies.size());
+    std::ranges::transform(copies, pointers.begin(), [](std::vector<char>& copy) { return copy.data(); });
     // A step has few launches, so with plain alternation a kernel could always get the same order.
     static unsigned runs = 0;
     run_grid(blocks, threads, __builtin_parity(runs++) != 0, [&] { function->kernel->run(pointers.data()); });
@@ -195,7 +196,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t bytes, 
   REQUIRE_STREAM(stream);
   REQUIRE(is_pinned(from, bytes), "a copy from pageable memory may wait");
   ++machine.counts.uploads;
-  gpu().submit([=] { std::memcpy(reinterpret_cast<void*>(to), from, bytes); });
+  gpu().submit([=] { std::memcpy(std::bit_cast<void*>(to), from, bytes); });
   return CUDA_SUCCESS;
 }
 
@@ -204,7 +205,7 @@ CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t bytes) {
   REQUIRE_CONTEXT();
   REQUIRE(gpu().graph == nullptr, "this breaks the capture");
   ++machine.counts.waits;
-  std::memcpy(to, reinterpret_cast<const void*>(from), bytes);
+  std::memcpy(to, std::bit_cast<const void*>(from), bytes);
   return CUDA_SUCCESS;
 }
 
