@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)/python
 
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp')
 
-.PHONY: build demo bench test test-cpp test-portable test-python lint format clean
+.PHONY: build build-tests demo bench test test-cpp test-portable test-python lint format clean
 
 build: $(VENV)/.runtime extension
 
@@ -20,10 +20,12 @@ bench: build $(VENV)/.development
 
 test: test-cpp test-python
 
-test-cpp: $(VENV)/.development
+build-tests: $(VENV)/.development
 	cmake -S . -B build/sanitize -G Ninja -DSCHUSS_TESTS=ON -DSCHUSS_CUDA_TESTS=ON -DSCHUSS_SANITIZE=ON \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/sanitize
+
+test-cpp: build-tests
 	ctest --test-dir build/sanitize --verbose
 
 # The C++ tests on this x86-64 machine, on an emulated one without AVX and on an emulated Arm: same bits on all.
@@ -59,9 +61,11 @@ gpu-check:
 	  || exit 1; done
 	$(GPU_PYTHON) -m schuss bench --device cuda --quick --json build/gpu-bench.json
 
-lint: build $(VENV)/.development
+lint: build build-tests
 	clang-format --dry-run -Werror $(CXX_FILES)
-	run-clang-tidy -quiet -p build/release '^$(CURDIR)/(src|bindings|tests|examples)/'
+	git ls-files 'bindings/*.cpp' | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/release
+	git ls-files '*.cpp' ':!bindings' | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/sanitize \
+	  --extra-arg=-I$(CURDIR)/include
 	ruff check .
 	ruff format --check .
 	mypy
@@ -88,4 +92,5 @@ $(VENV)/.runtime: pyproject.toml
 $(VENV)/.development: $(VENV)/.runtime
 	uv pip install --python $(VENV) --requirements pyproject.toml --group test --group lint
 	uv pip install --python $(VENV) --no-deps --group oracles
+	uv pip install --python $(VENV) --target $(VENV)/old-nvrtc --group old-nvrtc
 	touch $@

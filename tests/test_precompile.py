@@ -79,6 +79,24 @@ def test_every_rule_and_format_compiles(architecture):
     assert inspect("cuobjdump", "--list-elf", files[-1]).strip().endswith(f".sm_{architecture}.cubin")
 
 
+def test_every_rule_and_format_compiles_with_the_oldest_nvrtc():
+    """Its front end crashes on constructs that later ones accept."""
+    folder = Path(sys.prefix) / "old-nvrtc" / "nvidia" / "cuda_nvrtc" / "lib"
+    if not folder.exists():
+        pytest.skip("`make test` installs the oldest NVRTC")
+    program = f"""
+import ctypes, glob
+for library in sorted(glob.glob("{folder}/libnvrtc[-.][bs]*")):
+    ctypes.CDLL(library)
+from schuss import _engine
+for group, dtype in {ADAMW + OTHERS}:
+    print(*_engine.precompile(90, group, dtype, dtype), sep="\\n")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    files = set(map(Path, result.stdout.splitlines()))
+    assert set(map(kernel_name, files)) == set(map(kernel_name, compiled(90, ADAMW + OTHERS)))
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_adamw_kernels_spill_no_registers(architecture):
     for file in compiled(architecture, ADAMW)[1:]:

@@ -25,7 +25,8 @@ Shape::Shape(std::span<const std::int64_t> extents) : size_(extents.size()) {
     throw Error("a tensor has " + std::to_string(size_) + " dimensions, but the limit is 8. Reshape it.");
   }
   for (std::size_t i = 0; i < size_; ++i) {
-    if (extents[i] < 0) throw Error("a shape has the extent " + std::to_string(extents[i]) + ". Use 0 or more.");
+    if (extents[i] < 0)
+      throw Error("a shape has the extent " + std::to_string(extents[i]) + ". Use 0 or more.");
     extents_[i] = extents[i];
   }
 }

@@ -19,7 +19,8 @@ _LION = (Sweep(read=[4], rewritten=[4, 4]),)
 
 
 def adamw(workload: Workload, dtype: torch.dtype = torch.float32, **options: Any) -> Step:
-    return schuss.AdamW(workload.parameters(dtype), **peers.ADAMW, **options).step
+    step: Step = schuss.AdamW(workload.parameters(dtype), **peers.ADAMW, **options).step
+    return step
 
 
 clipped_adamw = partial(adamw, max_grad_norm=peers.MAX_GRAD_NORM)
@@ -32,7 +33,8 @@ def _adamw_with_metrics(workload: Workload) -> Step:
 
 
 def lion(workload: Workload) -> Step:
-    return schuss.Lion(workload.parameters(), **peers.LION).step
+    step: Step = schuss.Lion(workload.parameters(), **peers.LION).step
+    return step
 
 
 def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
