@@ -2,7 +2,6 @@
 
 import copy
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -93,7 +92,7 @@ def test_a_gpt_trained_on_many_ranks_follows_torch_on_the_whole_batch(world, kin
 
 
 def _use_every_collective(device, folder):
-    for kind in ("fsdp", "zero", "reduce"):
+    for kind in ("fsdp", "zero", "reduce") if device == "cuda" else ["reduce"]:  # gloo has tests of its own
         _follow_one_process(kind, device)
         _train_beside_torch(kind, device)
     options = {"dtype": torch.bfloat16, "device": device, "state_dtype": "int8", "skip_sigma": 6}
@@ -379,9 +378,7 @@ def _refuse():
 
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    # It wants an accelerator only to ask which one is current.
-    with mock.patch("torch.cpu.current_device", return_value="cpu"):
-        old = FullyShardedDataParallel(gpt(), use_orig_params=True, device_id=torch.device("cpu"))
+    old = FullyShardedDataParallel(gpt(), use_orig_params=True, device_id=torch.device("cpu"))
     with pytest.raises(ValueError, match="fully_shard"):
         schuss.AdamW(old.parameters()).step()
 

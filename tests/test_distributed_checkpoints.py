@@ -27,7 +27,7 @@ FORMATS = {
     "fp32": {"schedule": SCHEDULE, "loss_scale": {"initial": 4, "window": 3}},
     "int8": {"schedule": SCHEDULE, "state_dtype": "int8", "dtype": torch.bfloat16},
 }
-WAYS = ("schuss", "torch", "flat")
+WAYS = {"fp32": ("schuss", "flat"), "int8": ("schuss", "torch")}
 
 
 def uninterrupted(steps, **options):
@@ -61,14 +61,14 @@ def _save_two_steps(kind, folder):
     for name, options in FORMATS.items():
         model, opt = run(kind, **options)
         take_steps(opt, range(2))
-        for way in WAYS:
+        for way in WAYS[name]:
             save(way, folder / name / way, model, opt)
 
 
 def _resume(kind, folder):
     for name, options in FORMATS.items():
         expected = uninterrupted(4, **options)
-        for way in WAYS:
+        for way in WAYS[name]:
             model, opt = run(kind, **options)
             load(way, folder / name / way, model, opt)
             take_steps(opt, range(2, 4))

@@ -35,7 +35,7 @@ class _Piece:
         return self.tensor[rank * self.share : (rank + 1) * self.share][self.rows]
 
     def slot(self, table: Tensor) -> Tensor:
-        return table[..., self.columns].unflatten(-1, (-1, *self.tensor.shape[1:]))
+        return torch.unflatten(table[..., self.columns], -1, (-1, *self.tensor.shape[1:]))
 
     def pairs(self, table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of the tensor, each with its place in the table: the full parts, then the short one."""
@@ -100,7 +100,7 @@ def gather(weights: Sequence[Tensor], owners: Axis) -> None:
         for piece in bucket:
             part = piece.part(owners.rank)
             piece.slot(own)[: len(part)].copy_(part)
-        work = dist.all_gather_into_tensor(table.view(-1), own, owners.group, async_op=True)
+        work: Any = dist.all_gather_into_tensor(table.view(-1), own, owners.group, async_op=True)
 
         def receive() -> None:
             work.wait()
@@ -124,7 +124,7 @@ def reduce_scatter(grads: Sequence[Tensor], means: Sequence[Tensor], owners: Axi
             for view, slot in piece.pairs(table):
                 slot.copy_(view)
         own = torch.empty_like(table[0])
-        work = dist.reduce_scatter_tensor(own, table.view(-1), group=owners.group, async_op=True)
+        work: Any = dist.reduce_scatter_tensor(own, table.view(-1), group=owners.group, async_op=True)
 
         def receive() -> None:
             work.wait()

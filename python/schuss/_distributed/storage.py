@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from schuss._distributed.collectives import is_distributed
 from schuss._distributed.layout import Place
@@ -54,7 +57,7 @@ def save_checkpoint(
     }
     number = _first_rank_says(lambda: max(_saves(Path(folder)), default=0) + 1)
     path = Path(folder, f"save-{number:06d}")
-    _quietly(dcp.save, content, path)
+    _quietly(save, content, path)
     _first_rank_says(lambda: _prune(Path(folder), keep))
     return path
 
@@ -73,7 +76,7 @@ def load_checkpoint(
         if missing_ok:
             return {}
         raise FileNotFoundError(f"{folder} holds no whole checkpoint. To start afresh, pass missing_ok=True.")
-    metadata = dcp.FileSystemReader(path).read_metadata()
+    metadata = FileSystemReader(path).read_metadata()
     stored = {where: metadata.state_dict_metadata[key] for key, where in metadata.planner_data.items()}
     if ("run",) not in stored:
         raise ValueError(f"{path} was not written by save_checkpoint. Load it in the way that it was saved.")
@@ -89,7 +92,7 @@ def load_checkpoint(
         scales = stored.get(("state", name, f"{key}_scale"))
         state.setdefault(name, {})[key] = _room_for(stored["state", name, key], places.get(name), scales)
     content: dict[str, Any] = {"model": weights, "state": state, "run": None}
-    _quietly(dcp.load, content, path)
+    _quietly(load, content, path)
     set_model_state_dict(model, content["model"])
 
     saved, extra = content["run"]
@@ -130,7 +133,7 @@ def _check_weights(weights: Mapping[str, Any], stored: Mapping[tuple[str, ...], 
 
 def _room_for(stored: Any, place: Place | None, scales: Any) -> Tensor | None:
     """Only this rank's part, unless 8-bit rows are cut: their blocks may have to be decoded whole."""
-    if not isinstance(stored, dcp.TensorStorageMetadata):
+    if not isinstance(stored, TensorStorageMetadata):
         return None
     dtype, shape = stored.properties.dtype, stored.size
     if place is None or len(shape) != len(place.whole) or shape[:-1] != place.whole[:-1]:
