@@ -32,16 +32,16 @@ def _zero_redundancy(workload: Workload, *, flat: bool) -> Step:
 def _fully_sharded(workload: Workload) -> list[Tensor]:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import DTensor
+
+    from schuss._distributed.host import local_tensor
 
     model = nn.Module()
     for number, shape in enumerate(workload.shapes.values()):
         model.register_parameter(f"p{number}", nn.Parameter(workload.random(shape)))
     fully_shard(model, mesh=init_device_mesh(workload.device.type, (Axis().size,)))
     for parameter in model.parameters():
-        assert isinstance(parameter, DTensor)
         parameter.grad = torch.empty_like(parameter)
-        part = parameter.grad.to_local()
+        part = local_tensor(parameter.grad)
         part.copy_(workload.random(part.shape, seed=1))
     return list(model.parameters())
 
