@@ -22,6 +22,19 @@ nb::object item(nb::handle dict, nb::handle key) {
   return nb::borrow(value);
 }
 
+/// After a backward pass none of torch's records is in the cache, and waiting for each in turn would be most
+/// of a step over small tensors. In these tight loops the waits overlap.
+void prefetch_state(const nb::dict& state) {
+  std::vector<PyObject*> objects;
+  objects.reserve(4 * state.size());
+  PyObject* entries = nullptr;
+  for (Py_ssize_t i = 0; PyDict_Next(state.ptr(), &i, nullptr, &entries) != 0;) {
+    PyObject* entry = nullptr;
+    for (Py_ssize_t j = 0; PyDict_Next(entries, &j, nullptr, &entry) != 0;) objects.push_back(entry);
+  }
+  for (PyObject* object : objects) prefetch(object);
+}
+
 /// A tensor hashes in Python, which would cost more than the rest of its reading. But state is mostly in
 /// the parameters' order, so this walks along with them.
 class StateCursor {
@@ -96,6 +109,7 @@ void Adapter::read(const nb::list& groups, const nb::dict& state, nb::handle hos
     count_ += sources.back().parameters.size();
   }
   held_.resize(count_);
+  if (!only) prefetch_state(state);
 
   StateCursor cursor(state);
   const auto read_one = [&](std::size_t group, std::size_t position) {
@@ -110,7 +124,11 @@ void Adapter::read(const nb::list& groups, const nb::dict& state, nb::handle hos
     return;
   }
   for (std::size_t group = 0; group < sources.size(); ++group) {
-    for (std::size_t i = 0; i < sources[group].parameters.size(); ++i) read_one(group, i);
+    const nb::list& list = sources[group].parameters;
+    for (std::size_t i = 0; i < list.size(); ++i) {
+      if (i + 4 < list.size()) prefetch(PyList_GET_ITEM(list.ptr(), i + 4));
+      read_one(group, i);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "schuss/value.h"
@@ -81,6 +82,15 @@ std::optional<TensorView> try_view(nb::handle tensor) {
     if (t.shape[i] > 1 && t.strides[i] != stride && result.shape.elements() > 0) return std::nullopt;
   }
   return result;
+}
+
+void prefetch(nb::handle object) {
+  if (!is_plain(object)) return;
+  // torch keeps a pointer to its own record right after the object's header. Were that to change, this would
+  // only fetch something useless.
+  const char* record = nullptr;
+  std::memcpy(static_cast<void*>(&record), object.ptr() + 1, sizeof record);
+  for (int line = 0; line < 3; ++line) __builtin_prefetch(record + 64 * line);
 }
 
 TensorView view(nb::handle tensor, const std::string& what) {

@@ -17,6 +17,8 @@ bool is_tensor(nb::handle object);
 
 /// The tensor's memory, unless that is not a dense row-major array of a known type on a known device.
 std::optional<TensorView> try_view(nb::handle tensor);
+/// Starts bringing into the cache what try_view will read, if the object is a tensor.
+void prefetch(nb::handle object);
 /// Throws Error, naming `what`, where try_view gives nothing.
 TensorView view(nb::handle tensor, const std::string& what);
 

@@ -86,6 +86,9 @@ class CpuBackend final : public Backend {
         for_each(c.launch.chunks, 2, [&](i64 chunk) { kernel_(c.variant, c.launch, chunk); });
         continue;
       }
+      for (i32 i = 0; c.stage == Stage::kDecide && i < c.launch.tensor_count; ++i) {
+        __builtin_prefetch(c.launch.tensors[i].step);
+      }
       const bool light = c.stage != Stage::kFoldLines && !c.launch.line_sums;
       for_each(c.teams, light ? kChunk : 2, [&](i64 number) {
         TeamOfOne team;

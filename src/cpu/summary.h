@@ -37,12 +37,12 @@ struct Sum {
 
 /// Calls `visit(k, values, valid)` for each vector of a run, `k` being its place among kLanes elements.
 /// Lanes past the end are zero in both.
-template <class Codec, class Visit>
+template <class Codec, bool kFromMemory, class Visit>
 SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
   const auto* words = static_cast<const typename Codec::Word*>(data);
   i64 i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    prefetch(words + i + 2048 / sizeof(*words));
+    if constexpr (kFromMemory) prefetch(words + i + 2048 / sizeof(*words));
     SCHUSS_UNROLL
     for (int k = 0; k < kLanes / kWidth; ++k) {
       visit(k, Codec::decode(formats::Coded<Floats>{lane::load(words + i + k * kWidth)}, 0), ~Words{});
@@ -58,17 +58,19 @@ SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
   }
 }
 
-inline void add_terms(const float* terms, int count, Sum& total) {
-  Sum sum = total;
-  each_vector<formats::Fp32>(
-      terms, count, [&](int k, Floats x, Words) __attribute__((always_inline)) { sum.add(k, x); });
-  total = sum;
+/// A tile gives each lane at most 16 terms, which are few enough to add in fp32 first.
+SCHUSS_INLINE void add_terms(const float* terms, int count, Sum& total) {
+  Floats lanes[kLanes / kWidth] = {};
+  each_vector<formats::Fp32, false>(
+      terms, count, [&](int k, Floats x, Words) __attribute__((always_inline)) { lanes[k] += x; });
+  SCHUSS_UNROLL
+  for (int k = 0; k < kLanes / kWidth; ++k) total.add(k, lanes[k]);
 }
 
 template <class Codec>
 double sum_of_squares(const void* data, i64 count) {
   Sum sum = {};
-  each_vector<Codec>(
+  each_vector<Codec, true>(
       data, count, [&](int k, Floats x, Words) __attribute__((always_inline)) { sum.add_square(k, x); });
   return sum.total();
 }
@@ -80,17 +82,19 @@ struct Summary {
 
   SCHUSS_INLINE static Summary empty() { return {{}, {}, ~Words{}, Words{}, Words{}}; }
 
-  template <class Codec, bool kCountZeros>
+  /// Only the first sweep counts zeros and prefetches. In the second, the rule's loop asks for memory, and
+  /// doing so here too measured a tenth slower.
+  template <class Codec, bool kIsGrad>
   void add(const void* data, i64 count) {
     Summary s = *this;
-    each_vector<Codec>(
+    each_vector<Codec, kIsGrad>(
         data, count, [&](int k, Floats x, Words valid) __attribute__((always_inline)) {
           const Words magnitude = lane::bits(lane::abs(x));
           s.squares.add_square(k, x);
           s.sum.add(k, x);
           s.least = lane::min(s.least, magnitude | ~valid);
           s.most = lane::max(s.most, magnitude);
-          if constexpr (kCountZeros) s.zeros -= Words(magnitude == 0U) & valid;
+          if constexpr (kIsGrad) s.zeros -= Words(magnitude == 0U) & valid;
         });
     *this = s;
   }

@@ -1,5 +1,6 @@
 /// Writes the list of sweeps that kernels.cpp instantiates. It comes from `precompile`, so a step that needs
 /// a kernel which `precompile` leaves out fails its test.
+#include <cstdio>
 #include <filesystem>
 #include <fstream>
 #include <set>
@@ -9,7 +10,7 @@
 #include "schuss/runtime.h"
 #include "toolkit.h"
 
-int main(int /*count*/, char** arguments) {
+int main(int /*count*/, char** arguments) try {
   using namespace emulated;
   load_nvrtc();
   constexpr std::string_view kPrefix = "schuss_sweep_";
@@ -23,4 +24,7 @@ int main(int /*count*/, char** arguments) {
   std::ofstream out(arguments[1]);
   for (const std::string& code : codes) out << "SWEEP(" << code << ")\n";
   return out.flush() ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 1;
 }
