@@ -39,11 +39,12 @@ Gpu::Gpu(int index) {
   api.check(api.cuDevicePrimaryCtxRetain(&context_, device), "opening the GPU's context");
 }
 
-Function Gpu::load(const Source& source) const {
+Function Gpu::load(const Source& source) {
   const Driver& api = driver();
   Module module = nullptr;
   Function function = nullptr;
-  api.check(api.cuModuleLoadData(&module, compile(source, architecture_).cubin.data()), "loading a kernel");
+  const std::string& image = images_.emplace_back(compile(source, architecture_).cubin);
+  api.check(api.cuModuleLoadData(&module, image.data()), "loading a kernel");
   api.check(api.cuModuleGetFunction(&function, module, source.name.c_str()), "loading a kernel");
   return function;
 }

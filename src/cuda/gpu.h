@@ -43,12 +43,13 @@ class Gpu {
   };
 
   explicit Gpu(int index);
-  [[nodiscard]] Function load(const Source& source) const;
+  [[nodiscard]] Function load(const Source& source);
   Staging free_staging(std::size_t bytes);
 
   Context context_ = nullptr;
   int architecture_ = 0;
   std::recursive_mutex mutex_;
+  std::deque<std::string> images_;  ///< Kept, as the driver may load a kernel from its image late.
   std::map<u64, Function> sweeps_;
   Function stages_ = nullptr;
   std::deque<Staging> staging_;  ///< Longest unused first.
