@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(schuss VERSION 0.1.0 LANGUAGES CXX)
 
-option(SCHUSS_PYTHON "Build the Python extension" ${SKBUILD})
+option(SCHUSS_PYTHON "Build the Python extension" OFF)
 option(SCHUSS_TESTS "Build the C++ tests" OFF)
 option(SCHUSS_CUDA_TESTS "With those, test the CUDA back end on an emulated GPU" OFF)
 option(SCHUSS_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)

@@ -45,6 +45,13 @@ test-portable: $(VENV)/.development
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/schuss_tests | tee -a build/digests.log
 	test "$$(grep ^digest build/digests.log | sort -u | wc -l)" = 1
 
+# From the sdist to a wheel, and from that to a demo in an empty virtualenv outside the checkout.
+.PHONY: test-wheel
+test-wheel: $(VENV)/.runtime
+	set -e; unset PYTHONPATH; scratch=$$(mktemp -d); trap 'rm -rf $$scratch' EXIT; \
+	  uv build --quiet --python $(PYTHON) --out-dir $$scratch; cd $$scratch; uv venv --python $(PYTHON) empty; \
+	  uv pip install --quiet --python empty/bin/python *.whl; empty/bin/schuss demo --steps 5
+
 test-python: build $(VENV)/.development
 	$(PYTHON) -m pytest
 
