@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)/python
 
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp')
 
-.PHONY: build build-tests demo bench test test-cpp test-portable test-python lint format clean
+.PHONY: build build-tests demo bench test test-cpp test-portable test-python test-slow lint format clean
 
 build: $(VENV)/.runtime extension
 
@@ -54,6 +54,9 @@ test-wheel: $(VENV)/.runtime
 
 test-python: build $(VENV)/.development
 	$(PYTHON) -m pytest
+
+test-slow: build $(VENV)/.development
+	$(PYTHON) -m pytest -m slow
 
 # Uses the torch that is installed already, and no network. The timing tests get the GPU to themselves.
 GPU_PYTHON = $(shell command -v $(if $(filter file,$(origin PYTHON)),python3,$(PYTHON)))
