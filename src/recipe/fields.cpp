@@ -14,6 +14,12 @@ bool contains(const Names& names, std::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
+Names keys_of(const Dict& dict) {
+  Names keys;
+  for (const auto& entry : dict) keys.push_back(entry.first);
+  return keys;
+}
+
 Value tidy_number(double number) {
   const bool whole = number == std::floor(number) && std::abs(number) < 0x1p53;
   return whole ? Value(static_cast<std::int64_t>(number)) : Value(number);

@@ -1,4 +1,5 @@
-/// Reads one dictionary of a recipe key by key, and keeps a clean copy of what it has read.
+/// Reads one dictionary of a recipe key by key, and keeps a clean copy of what it has read. Nothing is filled
+/// in: options, which have defaults, go through OptionReader.
 #pragma once
 
 #include <optional>
@@ -17,6 +18,7 @@ using Names = std::vector<std::string_view>;
 
 Names operator+(Names left, const Names& right);
 bool contains(const Names& names, std::string_view name);
+Names keys_of(const Dict& dict);
 
 /// A number as it would be typed: 2000, not 2000.0.
 Value tidy_number(double number);

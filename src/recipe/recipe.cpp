@@ -5,6 +5,7 @@
 
 #include "recipe/named_schedules.h"
 #include "recipe/schedule.h"
+#include "recipe/settings.h"
 #include "schuss/schedule.h"
 
 namespace schuss {
@@ -14,14 +15,7 @@ constexpr std::size_t kMaxEntries = 10'000;
 /// DeepSpeed's limit on the elements of one expert group.
 constexpr std::int64_t kExpertCap = 178'956'971;
 
-constexpr std::string_view kScheduleKeys[] = {"schedule", "weight_decay_schedule", "clip_schedule"};
 constexpr std::string_view kRecipeKeys[] = {"groups", "strict", "moe_groups"};
-
-Names keys_of(const Dict& dict) {
-  Names keys;
-  for (const auto& entry : dict) keys.push_back(entry.first);
-  return keys;
-}
 
 std::string read_rule(std::string_view key, const Value& value) {
   const Names rules = rule_names();
@@ -96,12 +90,12 @@ Dict with_keywords(const Dict& given, Dict keywords) {
   return data;
 }
 
-class Reader {
+class RecipeChecker {
  public:
-  CheckedRecipe read(const Value& data) {
+  CheckedRecipe check(const Value& data) {
     Fields fields("", data);
     const std::string& rule = rule_of(fields.given());
-    const Names known = Names{"rule"} + keys_of(rule_defaults(rule)) + keys_of(engine_defaults());
+    const Names known = Names{"rule"} + option_names(rule);
     for (const std::string key : {"total_steps", "warmup_steps"}) {
       if (fields.has(key) && !contains(known, key))
         fields.refuse("has '" + key + "'. Move it into 'schedule'.");
@@ -221,7 +215,7 @@ void add_tags(std::vector<std::string>& all, const std::vector<std::string>& tag
 }
 
 Recipe::Recipe(const Dict& data, const Dict& keywords)
-    : checked_(std::make_shared<CheckedRecipe>(Reader().read(with_keywords(data, keywords)))) {}
+    : checked_(std::make_shared<CheckedRecipe>(RecipeChecker().check(with_keywords(data, keywords)))) {}
 
 const Dict& Recipe::to_dict() const { return checked_->data; }
 

@@ -25,7 +25,7 @@ RuleInfo describe_rule(int id) {
       .lines = until_null(Rule::kLines),
       .metric_name = Rule::kMetric,
       .read =
-          [](Reader& reader) {
+          [](OptionReader& reader) {
             Own options;
             options.describe(reader);
             if (const char* conflict = Rule::conflict(options)) throw Error(conflict);

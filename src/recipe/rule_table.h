@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "decide/tables.h"
-#include "recipe/reader.h"
+#include "recipe/option_reader.h"
 
 namespace schuss {
 
@@ -24,7 +24,7 @@ struct RuleInfo {
   const char* metric_name;
 
   /// Throws Error for options that exclude each other.
-  RuleOptions (*read)(Reader&);
+  RuleOptions (*read)(OptionReader&);
   const char* (*excuse)(const RuleOptions&, int pass);
   bool (*sets_rate)(const RuleOptions&);
   u32 (*unused)(const RuleOptions&, bool factored);

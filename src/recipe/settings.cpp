@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "recipe/fields.h"
 #include "recipe/schedule.h"
 
 namespace schuss {
@@ -17,6 +16,8 @@ constexpr std::string_view kSharedKeys[] = {"skip_nonfinite", "skip_sigma",    "
 /// Options of other optimizers that change the arithmetic, and that no rule here has.
 constexpr std::string_view kUnsupported[] = {"selective_updates", "cautious_wd", "differentiable",
                                              "wd_after_momentum", "inner_momentum"};
+
+bool is_unsupported(std::string_view key) { return std::ranges::count(kUnsupported, key) > 0; }
 
 Value read_loss_scale(const Value& value, LossScaleOptions& o) {
   constexpr Range kScale = {.low = 0x1p-126, .high = 0x1p127};
@@ -52,7 +53,7 @@ Value read_loss_scale(const Value& value, LossScaleOptions& o) {
   return by_name ? Value("dynamic") : Value(fields.checked());
 }
 
-void read_threshold(Reader& option, std::string_view key, double& threshold) {
+void read_threshold(OptionReader& option, std::string_view key, double& threshold) {
   option.custom(key, [&](const Value& value) -> Value {
     // An infinite threshold is the usual way to have the norm reported without clipping.
     if (value == Value(HUGE_VAL)) return threshold = HUGE_VAL;
@@ -65,11 +66,7 @@ void read_threshold(Reader& option, std::string_view key, double& threshold) {
 }
 
 Value read_fixed_fields(const Value& value, const NamedRule& rule) {
-  Names known;
-  for (const Options* options : {&rule_defaults(rule.name), &engine_defaults()}) {
-    for (const auto& entry : *options) known.emplace_back(entry.first);
-  }
-  known.emplace_back("initial_lr");
+  const Names known = option_names(rule.name) + Names{"initial_lr"};
   List keys;
   const auto* list = value.get_if<List>();
   for (const Value& key : list != nullptr ? *list : List{value}) {
@@ -78,7 +75,7 @@ Value read_fixed_fields(const Value& value, const NamedRule& rule) {
   return keys;
 }
 
-void describe_rule(Reader& option, const RuleInfo& rule, GroupRecord& record) {
+void describe_rule(OptionReader& option, const RuleInfo& rule, GroupRecord& record) {
   record.rule = rule.id;
   record.lr.value = rule.lr;
   record.weight_decay = rule.weight_decay;
@@ -91,7 +88,7 @@ void describe_rule(Reader& option, const RuleInfo& rule, GroupRecord& record) {
   record.options = rule.read(option);
 }
 
-void describe_engine(Reader& option, Settings& s) {
+void describe_engine(OptionReader& option, Settings& s) {
   GroupRecord& record = s.record;
   option.flag("maximize", record.maximize);
   read_threshold(option, "max_grad_norm", record.max_grad_norm);
@@ -99,11 +96,10 @@ void describe_engine(Reader& option, Settings& s) {
   option.optional("grad_norm_beta", record.grad_norm_beta, Bound::kUpToOne);
   read_threshold(option, "max_grad_value", record.max_grad_value);
 
-  constexpr std::string_view kSchedules[] = {"schedule", "weight_decay_schedule", "clip_schedule"};
   for (int i = 0; i < 3; ++i) {
-    option.custom(kSchedules[i], [&](const Value& value) {
-      s.schedules[i] = compile_schedule(kSchedules[i], value);
-      return checked_schedule(kSchedules[i], value);
+    option.custom(kScheduleKeys[i], [&](const Value& value) {
+      s.schedules[i] = compile_schedule(kScheduleKeys[i], value);
+      return checked_schedule(kScheduleKeys[i], value);
     });
   }
 
@@ -132,25 +128,20 @@ void describe_engine(Reader& option, Settings& s) {
 }
 
 void check_keys(const Options& options, const NamedRule& rule) {
-  const Options& own = rule_defaults(rule.name);
   for (const auto& [key, value] : options) {
-    if (key == "rule" || own.find(key) != nullptr || engine_defaults().find(key) != nullptr) continue;
-    if (std::ranges::find(kUnsupported, key) != std::end(kUnsupported)) {
-      if (value == Value(false) || value == Value(0) || value == Value(0.0)) continue;
+    if (key != "rule" && !is_option(rule.name, key)) {
+      throw Error("'" + key + "' is not an option of the rule '" + std::string(rule.name) + "'. " +
+                  suggestion(key, option_names(rule.name)));
+    }
+    if (is_unsupported(key) && value != Value(false) && value != Value(0) && value != Value(0.0)) {
       throw Error("'" + key + "' is not supported. Remove it, or use an optimizer that has it.");
     }
-    Names known;
-    for (const Options* defaults : {&own, &engine_defaults()}) {
-      for (const auto& entry : *defaults) known.emplace_back(entry.first);
-    }
-    throw Error("'" + key + "' is not an option of the rule '" + std::string(rule.name) + "'. " +
-                suggestion(key, known));
   }
 }
 
 /// OLMo's choice: the larger of the rule's betas.
 double default_norm_beta(const Options& options, const NamedRule& rule) {
-  const Value* betas = Reader(options, rule_defaults(rule.name)).find("betas");
+  const Value* betas = OptionReader(options, rule_defaults(rule.name)).find("betas");
   if (betas == nullptr) return 0.95;
   double beta = 0;
   for (const Value& value : *betas->get_if<List>()) beta = greater(beta, read_number("betas", value));
@@ -159,7 +150,7 @@ double default_norm_beta(const Options& options, const NamedRule& rule) {
 
 }  // namespace
 
-void SharedSettings::describe(Reader& option) {
+void SharedSettings::describe(OptionReader& option) {
   option.custom("skip_nonfinite", [&](const Value& value) {
     skip_stated = true;
     return Value(skip_nonfinite = read_flag("skip_nonfinite", value));
@@ -187,7 +178,7 @@ void SharedSettings::describe(Reader& option) {
 Settings::Settings(const Options& options, Dict* values)
     : named(&find_rule(options.at("rule"))), rule(named->rule) {
   check_keys(options, *named);
-  Reader option(options, named->preset, values);
+  OptionReader option(options, named->preset, values);
   describe_rule(option, *rule, record);
   describe_engine(option, *this);
 
@@ -222,7 +213,7 @@ SharedSettings shared_settings(std::span<const Settings* const> groups) {
     }
   }
   const Dict none;
-  Reader option(stated, none);
+  OptionReader option(stated, none);
   SharedSettings shared;
   shared.describe(option);
   return shared;
@@ -233,7 +224,7 @@ const Options& rule_defaults(std::string_view rule) {
     std::vector<Options> all;
     for (const NamedRule& named : named_rules()) {
       Options& values = all.emplace_back();
-      Reader option(named.preset, named.preset, &values);
+      OptionReader option(named.preset, named.preset, &values);
       GroupRecord record;
       describe_rule(option, *named.rule, record);
       for (const auto& [key, value] : named.preset) {
@@ -249,7 +240,7 @@ const Options& engine_defaults() {
   static const Options defaults = [] {
     const Dict none;
     Options values;
-    Reader option(none, none, &values);
+    OptionReader option(none, none, &values);
     Settings settings;
     describe_engine(option, settings);
     return values;
@@ -259,7 +250,11 @@ const Options& engine_defaults() {
 
 bool is_option(std::string_view rule, std::string_view key) {
   return rule_defaults(rule).find(key) != nullptr || engine_defaults().find(key) != nullptr ||
-         std::ranges::find(kUnsupported, key) != std::end(kUnsupported);
+         is_unsupported(key);
+}
+
+Names option_names(std::string_view rule) {
+  return keys_of(rule_defaults(rule)) + keys_of(engine_defaults());
 }
 
 Options checked_options(const Options& options) {

@@ -4,10 +4,17 @@
 #include <span>
 #include <vector>
 
+#include "recipe/fields.h"
 #include "recipe/rule_table.h"
 #include "schuss/options.h"
 
 namespace schuss {
+
+/// In the order of Settings::schedules.
+inline constexpr std::string_view kScheduleKeys[] = {"schedule", "weight_decay_schedule", "clip_schedule"};
+
+/// The rule's own options, then the engine's.
+Names option_names(std::string_view rule);
 
 /// The options that hold for a whole optimizer. Groups that state one have to agree on it.
 struct SharedSettings {
@@ -19,7 +26,7 @@ struct SharedSettings {
   i64 metrics_every = 0;
   bool capturable = false;
 
-  void describe(Reader& option);
+  void describe(OptionReader& option);
 };
 
 /// One group's options.

@@ -12,10 +12,10 @@ namespace schuss {
 
 /// Fills a struct of options from a dictionary. The struct's `describe` names each member once; reading,
 /// checking and listing the defaults all go through that one description.
-class Reader {
+class OptionReader {
  public:
   /// A key that `given` lacks is looked up in `preset`. `record`, if any, receives every final value.
-  Reader(const Dict& given, const Dict& preset, Dict* record = nullptr)
+  OptionReader(const Dict& given, const Dict& preset, Dict* record = nullptr)
       : given_(given), preset_(preset), record_(record) {}
 
   void number(std::string_view key, double& value, rules::Bound bound);

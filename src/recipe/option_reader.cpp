@@ -1,4 +1,4 @@
-#include "recipe/reader.h"
+#include "recipe/option_reader.h"
 
 namespace schuss {
 namespace {
@@ -25,28 +25,28 @@ Range range_of(rules::Bound bound) {
 
 }  // namespace
 
-const Value* Reader::find(std::string_view key) const {
+const Value* OptionReader::find(std::string_view key) const {
   const Value* value = given_.find(key);
   return value != nullptr ? value : preset_.find(key);
 }
 
-void Reader::keep(std::string_view key, const Value& value) {
+void OptionReader::keep(std::string_view key, const Value& value) {
   if (record_ != nullptr) (*record_)[key] = value;
 }
 
-void Reader::number(std::string_view key, double& value, rules::Bound bound) {
+void OptionReader::number(std::string_view key, double& value, rules::Bound bound) {
   if (const Value* given = find(key)) value = read_number(key, *given, range_of(bound));
   keep(key, value);
 }
 
-void Reader::optional(std::string_view key, double& value, rules::Bound bound) {
+void OptionReader::optional(std::string_view key, double& value, rules::Bound bound) {
   if (const Value* given = find(key)) {
     value = given->is_none() ? kUnset : read_number(key, *given, range_of(bound));
   }
   keep(key, value == kUnset ? Value() : Value(value));
 }
 
-void Reader::pair(std::string_view key, double (&values)[2], rules::Bound bound) {
+void OptionReader::pair(std::string_view key, double (&values)[2], rules::Bound bound) {
   if (const Value* given = find(key)) {
     const auto* list = given->get_if<List>();
     if (list == nullptr || list->size() != 2) {
@@ -57,12 +57,12 @@ void Reader::pair(std::string_view key, double (&values)[2], rules::Bound bound)
   if (record_ != nullptr) keep(key, List{values[0], values[1]});
 }
 
-void Reader::count(std::string_view key, i64& value, Range range) {
+void OptionReader::count(std::string_view key, i64& value, Range range) {
   if (const Value* given = find(key)) value = read_count(key, *given, range);
   keep(key, value);
 }
 
-void Reader::flag(std::string_view key, bool& value) {
+void OptionReader::flag(std::string_view key, bool& value) {
   if (const Value* given = find(key)) value = read_flag(key, *given);
   keep(key, value);
 }
