@@ -1,4 +1,5 @@
 import importlib.util
+import signal
 
 import pytest
 import torch
@@ -17,6 +18,14 @@ def device(request):
 def _one_thread_and_a_seed():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Makes SIGINT raise KeyboardInterrupt. A job in the background starts with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="session")

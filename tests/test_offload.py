@@ -1,6 +1,7 @@
 """Without a GPU, CPU parameters are treated as remote, so that they go through the same buckets."""
 
 import copy
+import signal
 
 import pytest
 import torch
@@ -149,12 +150,14 @@ def test_a_skipped_step_changes_nothing(device):
     assert_same_bits(snapshot(opt), before)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_an_interrupt_between_buckets_leaves_a_whole_step(device, monkeypatch):
     optimizers = pair(device)
 
     def interrupt_once(link, copies):
         monkeypatch.setattr(_offload.Link, "send", send)
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
+        send(link, copies)
 
     send = _offload.Link.send
     monkeypatch.setattr(_offload.Link, "send", interrupt_once)

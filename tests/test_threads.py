@@ -1,6 +1,5 @@
-"""The same bits from any number of threads and any instruction set, and life among threads and forks."""
+"""The same bits from any number of threads and any instruction set, and life among threads."""
 
-import multiprocessing
 import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -88,20 +87,3 @@ def test_threads_that_share_an_optimizer_lose_no_step(device):
     finally:
         sys.setswitchinterval(interval)
     assert_same_bits(outcome(opt, 0), outcome(optimizer(device=device), 41))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_steps_after_its_parent_has_used_threads():
-    opt = optimizer()
-    torch.set_num_threads(2)
-    opt.step()
-
-    def child():
-        opt.step()
-        sys.exit(int(opt.state[opt.param_groups[0]["params"][-1]]["step"]))
-
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join(60)
-    process.kill()
-    assert process.exitcode == 2

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from schuss import _foreign, _groups
+from schuss import _engine, _foreign, _groups
 from schuss._optimizer import Optimizer
 
 Number = float | Tensor
@@ -161,14 +161,17 @@ class SophiaG(Optimizer):
         tokens: int | None = None,
     ) -> Any:
         """As `Optimizer.step`. `bs`, the number of tokens in a batch, replaces the groups' for this step."""
+        result = self._evaluate(closure)
         replaced = [(group, group["bs"]) for group in self.param_groups if bs is not None and "bs" in group]
-        try:
-            for group, _ in replaced:
-                group["bs"] = bs
-            return self._step(closure, loss, tokens)
-        finally:
-            for group, own in replaced:
-                group["bs"] = own
+        with _engine.Uninterrupted():
+            try:
+                for group, _ in replaced:
+                    group["bs"] = bs
+                self._step(loss, tokens)
+            finally:
+                for group, own in replaced:
+                    group["bs"] = own
+        return result
 
 
 class AdamWScheduleFree(Optimizer):

@@ -72,7 +72,8 @@ def _on_gradient(param: Tensor) -> None:
     # If the groups have been edited since, the parameter is left to `step`.
     listed = groups[number]["params"][position : position + 1] if number < len(groups) else ()
     if any(other is param for other in listed) and groups[number].get("in_backward"):
-        optimizer._parts.update(optimizer, [(number, position)])
+        with _engine.Uninterrupted():
+            optimizer._parts.update(optimizer, [(number, position)])
 
 
 class Parts:

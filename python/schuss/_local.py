@@ -174,6 +174,6 @@ class Host:
         try:
             engine.finish()
         finally:
-            # Ctrl-C is raised when the engine returns, and must not part the copies from the rest.
+            # A signal's handler may raise as the engine returns, and must not part the copies from the rest.
             for local in self.locals:
                 local.commit()

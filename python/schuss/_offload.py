@@ -175,16 +175,8 @@ class OffloadHost(Host):
         for bucket, wait in zip(buckets, gradients, strict=False):
             wait()
             engine.measure(list(bucket.members))
-
-        def update() -> None:
-            for bucket, wait in zip(buckets, weights, strict=True):
-                wait()
-                engine.update(list(bucket.members))
-                bucket.send_weights()
-            Host.run(self, engine)
-
-        try:
-            update()
-        except KeyboardInterrupt:
-            update()  # The engine passes over what it has done, so this completes the step.
-            raise
+        for bucket, wait in zip(buckets, weights, strict=True):
+            wait()
+            engine.update(list(bucket.members))
+            bucket.send_weights()
+        super().run(engine)

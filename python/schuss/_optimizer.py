@@ -1,5 +1,7 @@
 """The one optimizer, as torch and its hosts expect to see it."""
 
+import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +18,12 @@ from schuss._local import Group, Host
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+
+@functools.cache
+def _keep_forks_to_one_thread() -> None:
+    """A step leaves OpenMP with threads that a forked child lacks, and torch would wait for them there."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -53,6 +61,10 @@ class Optimizer(torch.optim.Optimizer):
         _in_backward.claim(self)
 
     def add_param_group(self, param_group: Group) -> None:
+        with _engine.Uninterrupted():
+            self._add_group(param_group)
+
+    def _add_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"a group must be a dict, but is a {type(param_group).__name__}.")
         defaults = _groups.defaults_for(param_group, self._rule, self.defaults)
@@ -91,19 +103,23 @@ class Optimizer(torch.optim.Optimizer):
             loss: For `skip_sigma` to judge beside the gradient norm. With many ranks, their mean is judged.
             tokens: The number of tokens in this batch, for schedules that count them.
         """
-        return self._step(closure, loss, tokens)
+        result = self._evaluate(closure)
+        with _engine.Uninterrupted():
+            self._step(loss, tokens)
+        return result
 
-    def _step(
-        self, closure: Callable[[], Any] | None, loss: Tensor | float | None, tokens: int | None
-    ) -> Any:
+    @staticmethod
+    def _evaluate(closure: Callable[[], Any] | None) -> Any:
+        if closure is None:
+            return None
+        with torch.enable_grad():
+            return closure()
+
+    def _step(self, loss: Tensor | float | None, tokens: int | None) -> None:
         """What subclasses call: torch wraps each class's `step`, so hooks would fire twice through that."""
-        result = None
-        if closure is not None:
-            with torch.enable_grad():
-                result = closure()
         if not self.state and self._only_asks_for_state():
             self._allocate()
-            return result
+            return
         if isinstance(loss, Tensor):
             loss = loss.detach()
         elif loss is not None:
@@ -114,14 +130,14 @@ class Optimizer(torch.optim.Optimizer):
             self._run("step", loss=None if loss is None else mean_loss(loss), tokens=tokens)
         self._warn_of_two_schedules()
         self._warn_of_no_hessian()
-        return result
 
     @torch.compiler.disable
     def update_hessian(self) -> None:
         """Averages the gradients, unscaled and clipped as in a step, into the Hessian of SophiaG groups."""
         if self._has_hessian():
-            self._run("update_hessian")
-            self._steps_to_hessian_warning = 0
+            with _engine.Uninterrupted():
+                self._run("update_hessian")
+                self._steps_to_hessian_warning = 0
 
     def train(self) -> None:
         """Moves the weights of Schedule-Free groups to where gradients are taken. Call it before training."""
@@ -194,8 +210,9 @@ class Optimizer(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
         state_dict = _matching.regroup(state_dict, self.param_groups, names, self._registered)
-        self.param_groups = _checkpoint.load(state_dict, self.param_groups, self._host(), self._engine)
-        self._parts.updated.clear()
+        with _engine.Uninterrupted():
+            self.param_groups = _checkpoint.load(state_dict, self.param_groups, self._host(), self._engine)
+            self._parts.updated.clear()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -235,6 +252,8 @@ class Optimizer(torch.optim.Optimizer):
         host = self._host()
         host.prepare(needs_grad)
         threads = torch.get_num_threads()
+        if threads > 1:
+            _keep_forks_to_one_thread()
         try:
             params = self._engine.begin(
                 self.param_groups, self.state, host, operation, needs_grad, threads, loss, tokens, part, only
@@ -249,10 +268,12 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def _switch_mode(self, *, train: bool) -> None:
         behind = [group for group in self.param_groups if group.get("train_mode", train) != train]
-        if behind:
+        if not behind:
+            return
+        with _engine.Uninterrupted():
             self._run("train" if train else "eval", needs_grad=False)
-        for group in behind:
-            group["train_mode"] = train
+            for group in behind:
+                group["train_mode"] = train
 
     def _has_hessian(self) -> bool:
         return any(group.get("rule", self._rule) == "sophiag" for group in self.param_groups)
