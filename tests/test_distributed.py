@@ -203,9 +203,10 @@ def test_a_bad_loss_on_one_rank_is_a_bad_loss_on_all():
 
 def _leave_a_rank_without_gradients():
     rank = dist.get_rank()
-    for rule in ("adamw", "lamb"):
+    clips = {"max_grad_norm": 1.0}
+    for rule, options in (("adamw", clips), ("lamb", clips), ("adamw", {"skip_nonfinite": True})):
         p, unused = on_mesh(torch.ones(4, 2), 0), on_mesh(torch.ones(4), 0)
-        opt = schuss.Optimizer([p, unused], rule, max_grad_norm=1.0)
+        opt = schuss.Optimizer([p, unused], rule, **options)
         p.grad = placed_like(torch.ones(4, 2), p) if rank == 0 else None
         opt.step()
         assert opt.metrics()["total_grad_norm"] == 2
