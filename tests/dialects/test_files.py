@@ -6,6 +6,7 @@ import random
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 from samples import SAMPLES, quietly
 
 import schuss
@@ -93,6 +94,11 @@ BAD_FILES = {
     "merges": (MERGES, "c.yaml", "200,000 values"),
     "cycle": ("a: &a [*a]", "c.yaml", "200,000 values"),
     "unknown dialect": ("optimizer: {lr: 1}", "c.yaml", "Name the dialect"),
+    "optimizer for rule": ("optimizer: adamw\nlr: 1", "c.yaml", "a recipe, which has 'rule'"),
+    "stray key of OLMo": ("rule: adamw\nmax_duration: 9", "c.yaml", "unknown key 'max_duration'"),
+    "stray key of DeepSpeed": ("lr: 1\ngradient_clipping: 1", "c.yaml", "unknown key 'gradient_clipping'"),
+    "flags of transformers": ("--max_steps 9 --learning_rate 1", "c.txt", "'learning_rate' is no key"),
+    "no file for DeepSpeed": ("--lr 1 --train-iters 9 --deepspeed", "c.txt", "Add --deepspeed_config"),
     "our typo": ("weight_decya: 0.1", "c.yaml", "weight_decya.*weight_decay"),
     "typo": ("optimizer: {name: adamw, weight_decya: 1}", "c.yaml", "optimizer.weight_decya.*'weight_decay'"),
     "top-level typo": (OLMO + "max_grad_nrom: 1", "c.yaml", "max_grad_nrom.*'max_grad_norm'"),
@@ -118,6 +124,45 @@ def test_a_dictionary_that_holds_itself_is_refused():
     config["optimizer"] = config
     with pytest.raises(ValueError, match="32 levels"):
         schuss.load_recipe(config)
+
+
+def test_an_omegaconf_object_is_resolved_only_where_it_is_read():
+    config = OmegaConf.create(
+        OLMO + "save_folder: ${oc.env:NO_SUCH_VARIABLE}\nseed: 3\nmax_grad_norm: ${seed}"
+    )
+    assert schuss.load_recipe(config).to_dict()["max_grad_norm"] == 3
+
+
+def test_a_command_line_may_start_with_its_program_and_a_file_name_may_look_like_one(tmp_path):
+    flags = "--optimizer adamw --lr 0.5 --train-iters 9"
+    assert schuss.load_recipe(f"torchrun pretrain_gpt.py {flags}") == schuss.load_recipe(flags)
+    (tmp_path / "run --lr").write_text("lr: 2")
+    assert schuss.load_recipe(str(tmp_path / "run --lr")).lr_at(0) == 2
+
+
+def test_an_empty_flag_keeps_its_default():
+    config = {"optimizer": {"type": "Adam", "params": {"bias_correction": None}}}
+    assert quietly(config).to_dict()["bias_correction"] is True
+
+
+ONE_CYCLE = {"type": "OneCycle", "params": {"cycle_min_lr": 0.1, "cycle_max_lr": 1}}
+TAGGED = {
+    "optimizer": {"SGD": {"params": [{"params": "*", "tag": "a"}]}},
+    "schedulers": [{"ConstantLR": {"learning_rate": 1, "param_group_tags": "a"}}],
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "keyword"),
+    [
+        ({"optimizer": {"type": "SGD"}, "scheduler": ONE_CYCLE, "gradient_clipping": 1}, "total_steps"),
+        *(({"trainer": {"init": TAGGED}}, keyword) for keyword in ("lr", "total_steps", "warmup_steps")),
+        (SAMPLES["olmo"], "resume_step"),
+    ],
+)
+def test_a_keyword_that_cannot_take_effect_is_a_warning(config, keyword):
+    with pytest.warns(UserWarning, match=keyword):
+        schuss.load_recipe(config, **{keyword: 5})
 
 
 def test_a_dialect_must_fit_the_form_of_the_file():

@@ -206,3 +206,9 @@ def test_what_may_surprise_is_a_warning(more, message):
 def test_what_cannot_be_honoured_is_refused_by_name(more, cause):
     with pytest.raises(ValueError, match=cause):
         quietly(flags(more))
+
+
+def test_a_constant_decay_beside_a_ramp_is_a_warning():
+    ramp = "--weight-decay-incr-style linear --start-weight-decay 0 --end-weight-decay 0.1"
+    with pytest.warns(UserWarning, match="'--weight-decay' has no effect"):
+        schuss.load_recipe(f"--optimizer adamw --lr 1 --train-iters 9 --weight-decay 0.3 {ramp}")

@@ -209,3 +209,8 @@ def test_interpolation_that_fails_names_the_key(text, cause):
     doubling = {f"a{i}": f"${{a{i - 1}}}${{a{i - 1}}}" for i in range(1, 51)}
     with pytest.raises(ValueError, match=f"optimizer.learning_rate' cannot be resolved.*{cause}"):
         schuss.load_recipe(with_rate(text, loop="${loop}", a0="1", **doubling))
+
+
+def test_the_keyword_gives_a_constant_schedule_a_warm_up():
+    config = {"optimizer": {"learning_rate": 1}, "scheduler": {"name": "constant", "warmup_min_lr": 0}}
+    assert [schuss.load_recipe(config, warmup_steps=4).lr_at(n) for n in (0, 1, 3, 9)] == [0.25, 0.5, 1, 1]

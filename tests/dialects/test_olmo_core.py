@@ -161,3 +161,10 @@ def test_an_absolute_floor_stays_when_lr_is_overridden():
 def test_what_cannot_be_honoured_is_refused_by_name(optim, scheduler, cause):
     with pytest.raises(ValueError, match=cause):
         schuss.load_recipe(experiment(optim, scheduler))
+
+
+def test_an_override_gives_torchs_adam_the_options_that_it_reads_from_a_group():
+    config = {"type": "adamw", "group_overrides": [{"params": ["head.*"], "opts": {"amsgrad": True}}]}
+    assert schuss.load_recipe(config).to_dict()["groups"][0]["amsgrad"] is True
+    with pytest.warns(UserWarning, match="amsgrad' has no effect"):
+        schuss.load_recipe(config | {"type": "skip_step_adamw"})

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 from schuss._recipe import Recipe
 from schuss.dialects import _cerebras, _deepspeed, _megatron, _olmo, _olmo_core, _protenix
 from schuss.dialects._context import Context
-from schuss.dialects._documents import check_limits, read_document, split_command_line
+from schuss.dialects._documents import check_limits, has_flags, read_document, split_command_line
 from schuss.dialects._flags import read_flags
 from schuss.dialects._recognition import recognise, unwrap_export
 from schuss.dialects._section import Options, Section, is_list
 
-__all__ = ["DIALECTS", "RecipeSource", "load_recipe"]
+__all__ = ["load_recipe"]
 
 RecipeSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str] | Recipe
 
@@ -26,7 +26,6 @@ _TRANSLATORS = {
     "cerebras": _cerebras.translate,
     "protenix": _protenix.translate,
 }
-DIALECTS = ("schuss", *_TRANSLATORS)
 
 
 def load_recipe(
@@ -36,7 +35,8 @@ def load_recipe(
 
     Args:
         source: a path, a config that is already parsed, or a command line as a list or as text.
-        dialect: one of `DIALECTS`. By default it is recognised by the content.
+        dialect: schuss, olmo, olmo-core, megatron, deepspeed, cerebras or protenix. By default it is
+            recognised by the content.
         fp16: whether the parameters are float16, for a config that leaves that to the model.
         keywords: override the config, or fill what it leaves open: `lr`, `total_steps`, `warmup_steps`, ...
 
@@ -46,8 +46,9 @@ def load_recipe(
     if isinstance(source, Recipe):
         return Recipe(source, **keywords)
     arguments = Section({"dialect": dialect, "fp16": fp16})
-    dialect, fp16 = arguments.choice("dialect", DIALECTS, None), arguments.flag("fp16", None)
-    is_command_line = isinstance(source, str) and source.lstrip().startswith("--")
+    dialect = arguments.choice("dialect", ("schuss", *_TRANSLATORS), None)
+    fp16 = arguments.flag("fp16", None)
+    is_command_line = isinstance(source, str) and has_flags(source) and not os.path.exists(source)
     path = Path(source) if isinstance(source, str | os.PathLike) and not is_command_line else None
     context = Context(keywords, path.parent if path else Path(), fp16)
     origin = f"{path}: " if path else ""

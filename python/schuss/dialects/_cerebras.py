@@ -67,6 +67,9 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     tags = [_tag_entry(item) for item in optimizer.sections("params", [])]
     overall, entries = _scheduled(schedulers, [entry["tag"] for entry in tags])
     recipe |= overall
+    if tagged := next((one for one in schedulers if one.tags and one.key == "lr"), None):
+        why = "and any other scheduler with tags have their own rates and lengths"
+        context.warn_of_keywords(tagged.section, None, why, "lr", "total_steps", "warmup_steps")
     if not any(scheduler.key == "lr" and not scheduler.tags for scheduler in schedulers):
         recipe["lr"] = optimizer.number(optimizer.only_one("lr", "learning_rate") or "lr", 0.1)
     optimizer.pass_over("lr", "learning_rate")

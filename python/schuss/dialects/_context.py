@@ -34,10 +34,19 @@ class Context:
         return self._taken.count("resume_step", None)  # type: ignore[no-any-return]
 
     def keywords_left(self) -> Options:
-        return {key: self.keywords[key] for key in self._taken.unread()}
+        left = {key: self.keywords[key] for key in self._taken.unread()}
+        if left.pop("resume_step", None) is not None:
+            self.warnings["resume_step has no effect without OLMo's 'reset_optimizer_state'."] = None
+        return left
 
     def warn(self, section: Section, key: str | None, why: str) -> None:
         self.warnings[f"'{section.name(key)}' {why}"] = None
+
+    def warn_of_keywords(self, section: Section, key: str | None, why: str, *keywords: str) -> None:
+        """For the keywords that a part of the config is out of the reach of."""
+        for keyword in keywords:
+            if self.keywords.get(keyword) is not None:
+                self.warn(section, key, f"{why}, which the keyword {keyword} leaves alone.")
 
     def warn_of_unread(self, section: Section) -> None:
         """For a section in which the source ignores unknown keys."""

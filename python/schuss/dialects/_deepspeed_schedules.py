@@ -21,6 +21,7 @@ def rate_and_schedule(scheduler: Section, rule: Options, context: Context) -> Op
         lr, schedule = _range_test(params, context)
     elif name == "OneCycle":
         lr, schedule = _one_cycle(params, rule, context)
+        context.warn_of_keywords(params, None, "give the cycle its own length", "total_steps")
     else:
         lr, schedule = _warmup_family(name, params, rule.get("lr"), total, context)
     params.refuse_if(

@@ -38,9 +38,13 @@ def read_document(path: Path) -> Any:
     first = found[1] if found else ""
     if first.startswith(("{", "[", "//", "/*")) and path.suffix.lower() not in (".yaml", ".yml"):
         return _read_json(text)
-    if not first.startswith(("{", "[")) and not _YAML_START.match(first) and _FLAG.search(text):
+    if not first.startswith(("{", "[")) and not _YAML_START.match(first) and has_flags(text):
         return split_command_line(text)
     return read_yaml(text)
+
+
+def has_flags(text: str) -> bool:
+    return _FLAG.search(text) is not None
 
 
 def split_command_line(text: str) -> list[str]:

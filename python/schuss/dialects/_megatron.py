@@ -42,7 +42,7 @@ _SOMETIMES_READ = (
     *("--constant-lr", "--lr-cooldown-fraction", "--lr-constant-fraction", "--timescale"),
     *("--lr-constant-tokens", "--lr-cooldown-tokens"),
     *("--lr_constant_plus_cooldown", "--lr_constant_plus_cooldown_frac"),
-    *("--clip-grad", "--deepspeed_config", *_SCALE_FLAGS),
+    *("--weight-decay", "--clip-grad", "--deepspeed_config", *_SCALE_FLAGS),
 )
 # A flag that starts like this concerns the optimizer, so it cannot be passed over. Other forks have more.
 _OURS = (
@@ -131,6 +131,9 @@ def _clipping_and_scaling(flags: Section) -> Options:
 
 def _from_deepspeed(flags: Section, context: Context) -> Options:
     """With --deepspeed, its JSON decides on clipping, loss scaling and placement."""
+    if "--deepspeed_config" not in flags:
+        flags.check_typos()
+        flags.fail("--deepspeed", "takes clipping and loss scaling from a file. Add --deepspeed_config FILE.")
     stated = Path(flags.text("--deepspeed_config"))
     path = next((path for path in (context.folder / stated, stated) if path.is_file()), None)
     if path is None:

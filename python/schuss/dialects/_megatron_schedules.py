@@ -180,12 +180,11 @@ def _infinite(flags: Section, run: _Run, style: str, lr: float, floor: float) ->
 
 def _weight_decay(flags: Section, run: _Run) -> Options:
     style = flags.choice("--weight-decay-incr-style", ("constant", "linear", "cosine"), "constant")
-    constant = flags.number("--weight-decay", 0.01)
     if style == "constant":
         for flag in ("--start-weight-decay", "--end-weight-decay"):
             if flag in flags:
                 flags.fail(flag, "needs --weight-decay-incr-style linear or cosine.")
-        return {"weight_decay": constant}
+        return {"weight_decay": flags.number("--weight-decay", 0.01)}
     end = flags.number("--end-weight-decay")
     ramp = shape(style, ratio(flags.number("--start-weight-decay", high=end), end), 1, run.known(run.length))
     applied_only = Clock(tokens_per_step=run.clock.tokens_per_step)

@@ -83,9 +83,12 @@ def _schedules(config: Section, context: Context, lr: float) -> Options:
     in_tokens = scheduler.choice("units", ("steps", "tokens"), "steps") == "tokens"
     clock = Clock(first_step=1, count_skipped=True, tokens_per_step=_batch(config) if in_tokens else None)
     warmup = int(scheduler.number("t_warmup", 100))
+    name = scheduler.choice("name", _SCHEDULES, "cosine_with_warmup")
     if (steps := context.warmup_steps()) is not None:
         warmup = clock.after(steps)
-    schedules = {"schedule": _rate(scheduler, clock, lr, warmup, _horizon(config, scheduler, clock, context))}
+        name = "constant_with_warmup" if name == "constant" else name
+    total = _horizon(config, scheduler, clock, context)
+    schedules = {"schedule": _rate(name, scheduler, clock, lr, warmup, total)}
 
     relaxed = scheduler.number("grad_clip_warmup_steps", None)
     factor = scheduler.positive("grad_clip_warmup_factor", None)
@@ -103,16 +106,13 @@ def _schedules(config: Section, context: Context, lr: float) -> Options:
     return {key: clock.attach(schedule) for key, schedule in schedules.items()}
 
 
-def _rate(scheduler: Section, clock: Clock, lr: float, warmup: int, total: int | None) -> Schedule:
-    name = scheduler.choice("name", _SCHEDULES, "cosine_with_warmup")
+def _rate(name: str, scheduler: Section, clock: Clock, lr: float, warmup: int, total: int | None) -> Schedule:
     floor = scheduler.number("alpha_f", 0.1)
     start = ratio(scheduler.number("warmup_min_lr", high=lr), lr) if "warmup_min_lr" in scheduler else 0.1
-    if name in ("constant", "constant_with_warmup"):
-        return (
-            {"name": "constant"}
-            if name == "constant"
-            else clock.named("constant", warmup, initial_ratio=start)
-        )
+    if name == "constant":
+        return {"name": "constant"}
+    if name == "constant_with_warmup":
+        return clock.named("constant", warmup, initial_ratio=start)
     inverse_sqrt = clock.named("inverse_sqrt", warmup, initial_ratio=start)
     if name == "inverse_sqrt_with_warmup":
         if not warmup:

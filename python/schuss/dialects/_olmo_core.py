@@ -96,7 +96,10 @@ def _rule(optim: Section, context: Context) -> Options:
 
 def _override(override: Section, recipe: Options, context: Context) -> Options:
     opts = override.section("opts")
-    options = opts.like({"weight_decay": 0.0} | _DEFAULTS[recipe["rule"]])
+    known = {"weight_decay": 0.0} | _DEFAULTS[recipe["rule"]]
+    if recipe["rule"] != "lion" and "skip_sigma" not in recipe:  # torch's classes, which read these too
+        known |= {"amsgrad": False, "maximize": False}
+    options = opts.like(known)
     if "initial_lr" in opts:
         options["lr"] = opts.number("initial_lr")
     context.warn_of_unread(opts)

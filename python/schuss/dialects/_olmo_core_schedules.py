@@ -140,10 +140,7 @@ class SchedulerReader:
         return shape("exponential", ratio(scheduler.positive("lr_min", 1e-9), lr), 1, _known(total))
 
     def _composable(self, scheduler: Section, lr: float, total: int | None) -> Schedule:
-        if "total_steps" in self._context.keywords:
-            self._context.warn(
-                scheduler, "stages", "have lengths of their own, which total_steps leaves alone."
-            )
+        self._context.warn_of_keywords(scheduler, "stages", "have lengths of their own", "total_steps")
         stages: list[Schedule] = []
         for stage in scheduler.sections("stages"):
             start = _stage_rate(stage, "start_lr", lr, stages[-1]["end"] if stages else 1.0)

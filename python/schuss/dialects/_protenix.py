@@ -10,6 +10,15 @@ from schuss.dialects._section import Options, Section
 
 _CLOCK = Clock(count_skipped=True)
 _SCHEDULERS = ("af3", "cosine_annealing", "constant")
+# Other programs have a --max_steps too, and these beside it. Protenix's defaults must not take their place.
+_NOT_ITS_OWN = {
+    "learning_rate": "lr",
+    "lr_scheduler_type": "lr_scheduler",
+    "weight_decay": "adam.weight_decay",
+    "max_grad_norm": "grad_clip_norm",
+    "adam_beta1": "adam.beta1",
+    "adam_beta2": "adam.beta2",
+}
 
 
 def nest(flags: Mapping[str, Any]) -> Options:
@@ -26,6 +35,11 @@ def nest(flags: Mapping[str, Any]) -> Options:
 
 def translate(document: Mapping[str, Any], context: Context) -> Options:
     config = Section(document)
+    for key, its_own in _NOT_ITS_OWN.items():
+        if key in config.data:
+            config.fail(
+                key, f"is no key of Protenix, which has '{its_own}'. For another program, write a recipe."
+            )
     adam = config.section("adam")
     decoupled = adam.flag("use_adamw")
     lr, schedule = _base_schedule(config, context)

@@ -11,6 +11,8 @@ _SIGNS = {
     "olmo-core": ("train_module.optim", "optim"),
     "cerebras": ("trainer.init", "trainer.trainer.init", "optimizer.optimizer_type"),
     "protenix": ("adam.beta1", "adam.use_adamw", "af3_lr_scheduler"),
+    # Before those whose defaults would make a whole config of one stray key.
+    "schuss": ("rule", "lr", "schedule", "groups"),
     "deepspeed": (
         *("optimizer.type", "scheduler.type", "zero_optimization", "gradient_clipping"),
         *("train_batch_size", "train_micro_batch_size_per_gpu"),
@@ -25,9 +27,10 @@ _PROTENIX_FLAGS = ("--max_steps", "--adam.", "--af3_lr_scheduler.")
 
 def unwrap_export(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """Weights & Biases exports each top-level entry as {"value": ...}, beside some of its own."""
-    entries = {key: entry for key, entry in config.items() if key != "wandb_version"}
-    if entries and all(isinstance(entry, Mapping) and "value" in entry for entry in entries.values()):
-        return {key: entry["value"] for key, entry in entries.items() if key != "_wandb"}
+    keys = [key for key in config if key != "wandb_version"]
+    # One value at a time, as OmegaConf resolves each that is looked at.
+    if keys and all(isinstance(config[key], Mapping) and "value" in config[key] for key in keys):
+        return {key: config[key]["value"] for key in keys if key != "_wandb"}
     return config
 
 
@@ -36,12 +39,14 @@ def recognise(config: Mapping[str, Any], is_flags: bool) -> str:
         return "protenix" if any(flag.startswith(_PROTENIX_FLAGS) for flag in config) else "megatron"
     if _names_a_class(config) or str(config.get("type")).strip().lower() in OPTIMIZERS:
         return "olmo-core"
-    for dialect, signs in _SIGNS.items():
-        if any(_has(config, sign.split(".")) for sign in signs):
-            return dialect
-    if "optimizer" in config:
-        raise ValueError("It has an 'optimizer', but in no dialect that can be recognised. Name the dialect.")
-    return "schuss"
+    fitting = (name for name, signs in _SIGNS.items() if any(_has(config, s.split(".")) for s in signs))
+    dialect = next(fitting, "schuss")
+    if dialect == "schuss" and "optimizer" in config:
+        raise ValueError(
+            "It has an 'optimizer', but in no dialect that can be recognised. Name the dialect, or write a "
+            "recipe, which has 'rule' and its options at the top level."
+        )
+    return dialect
 
 
 def _has(value: Any, keys: list[str]) -> bool:

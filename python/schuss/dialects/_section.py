@@ -160,7 +160,9 @@ class Section:
         }
         keys = [key for key, default in defaults.items() if type(default) in readers]
         self.pass_over(*keys)
-        return {key: readers[type(defaults[key])](key) for key in keys if key in self.data}
+        # An empty flag keeps its default, while an empty number is refused by its reader.
+        there = [key for key in keys if (key in self if type(defaults[key]) is bool else key in self.data)]
+        return {key: readers[type(defaults[key])](key) for key in there}
 
     def only_one(self, *keys: str) -> str | None:
         """Which of some keys that exclude each other is there."""
