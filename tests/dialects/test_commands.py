@@ -43,7 +43,7 @@ def test_convert_takes_keywords_and_keeps_warnings_out_of_the_recipe(tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["absent.yaml"], "absent.yaml"),
+        (["absent.yaml"], "Error: absent.yaml: No such file"),
         ([SAMPLES["olmo"], "--dialect", "deepspeed"], "optimizer.type"),
         ([SAMPLES["olmo"], "--set", "lr"], "KEY=VALUE"),
         ([SAMPLES["olmo"], "--set", "source=1"], "source"),
@@ -87,3 +87,19 @@ def test_a_model_that_cannot_be_made_is_one_message(config, tmp_path):
     result = run("plan", SAMPLES["olmo"], "--model", tmp_path)
     assert result.exit_code == 1
     assert f"Error: --model {tmp_path}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["absent.yaml", "--model", "."], "absent.yaml: No such file"),
+        ([SAMPLES["olmo"], "--model", "./absent"], "no such folder"),
+        ([SAMPLES["olmo"], "--model", ".", "--plot", "absent/rates.png"], "no folder absent"),
+    ],
+)
+def test_plan_checks_its_paths_before_it_makes_the_model(words, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    result = run("plan", *words)
+    assert result.exit_code != 0
+    assert cause in result.stderr

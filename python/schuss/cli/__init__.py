@@ -8,9 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from schuss.cli import bench, demo, info, precompile, quality
-from schuss.cli.convert import convert
-from schuss.cli.plan import plan
+from schuss.cli import bench, convert, demo, info, plan, precompile, quality
 
 
 class _Commands(TyperGroup):
@@ -22,7 +20,10 @@ class _Commands(TyperGroup):
         except BrokenPipeError:
             raise  # Typer ends quietly when the reader of a pipe has left.
         except (ValueError, OSError) as error:
-            typer.echo(f"Error: {error}", err=True)
+            message = str(error)
+            if isinstance(error, OSError) and error.filename:
+                message = f"{error.filename}: {error.strerror}."
+            typer.echo(f"Error: {message}", err=True)
             raise typer.Exit(1) from error
 
 
@@ -34,8 +35,8 @@ def _main() -> None:
     """A fused optimizer engine for training language models."""
 
 
-app.command()(convert)
-app.command()(plan)
+app.command("convert")(convert.command)
+app.command("plan")(plan.command)
 app.command("demo")(demo.command)
 app.command("bench")(bench.command)
 app.command("quality")(quality.command)

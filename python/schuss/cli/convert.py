@@ -17,7 +17,7 @@ from schuss.cli._recipe_file import (
 )
 
 
-def convert(
+def command(
     file: File,
     dialect: Dialect = None,
     lr: Rate = None,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from schuss.cli import _recipe_file as shared
+from schuss.cli._options import output_option
 
 if TYPE_CHECKING:
     import torch
@@ -31,15 +32,13 @@ class _DType(str, enum.Enum):
     float16 = "float16"
 
 
-def plan(
+def command(
     file: shared.File,
     model: Annotated[
         str, typer.Option(metavar="NAME_OR_DIR", help="A transformers model. Only its config.json is read.")
     ],
     dtype: Annotated[_DType | None, typer.Option(help="Of the weights. By default, the model's own.")] = None,
-    plot: Annotated[
-        Path | None, typer.Option(help="Draw the schedules into this .png, .svg or .pdf.")
-    ] = None,
+    plot: Annotated[Path | None, output_option("Draw the schedules into this .png, .svg or .pdf.")] = None,
     dialect: shared.Dialect = None,
     lr: shared.Rate = None,
     total_steps: shared.TotalSteps = None,
@@ -53,6 +52,10 @@ def plan(
     given = shared.keywords(
         settings, dialect=dialect, lr=lr, total_steps=total_steps, warmup_steps=warmup_steps
     )
+    # Importing transformers takes seconds, and it takes a folder that is not there for a malformed name.
+    file.stat()
+    if model.startswith((".", "/", "~")) and not Path(model).exists():
+        raise ValueError(f"--model {model}: there is no such folder.")
     try:
         weightless = _weightless_model(model, dtype)
     except Exception as error:  # transformers has no common class for the faults of a config.
