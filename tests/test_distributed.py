@@ -318,6 +318,7 @@ def _shard_over_a_subgroup():
     model = gpt()
     many = schuss.build(model, {"groups": [{"role": "bias", "weight_decay": 0}]}, shard=pairs)
     one = schuss.build(gpt(), {"groups": [{"role": "bias", "weight_decay": 0}]})
+    assert schuss.plan(model, shard=pairs) == schuss.plan(model, shard=True)
     for opt in (one, many):
         take_steps(opt, [dist.get_rank() // 2])
     assert_same_bits(everything(many, pairs), everything(one))

@@ -190,3 +190,8 @@ def test_what_cannot_be_planned_is_refused_with_the_fix(net):
         planned(net, {"exclude": True})
     with pytest.raises(ValueError, match="no trainable parameter"):
         schuss.plan(net.requires_grad_(False))
+
+
+def test_the_named_parameters_of_a_wrapped_model_have_their_bare_names(net):
+    wrapped = nn.ModuleDict({"module": nn.ModuleDict({"_orig_mod": net})})
+    assert planned(wrapped.named_parameters(), {"match": "head.*"}).groups[1].names == [H]

@@ -76,6 +76,8 @@ def test_a_groups_keyword_adds_entries():
         ({"groups": [{"role": ["norm", "embeding"]}]}, "'groups[0].role[1]'"),
         ({"groups": [{"match": []}]}, "'groups[0].match' is empty"),
         ({"groups": [{"match": None}]}, "'groups[0].match' is empty"),
+        ({"groups": [{"not": {}}]}, "'groups[0].not' is empty"),
+        ({"groups": [{"any": [{}]}]}, "'groups[0].any[0]' is empty"),
         ({"groups": [{"not": {"lr": 1}}]}, "'groups[0].not' has the unknown key 'lr'"),
         ({"groups": [{"tag": "head"}, {"tagged": "haed"}]}, "no earlier entry gives"),
         ({"groups": [{"rule": "sgd", "eps": 1e-8}]}, "unknown key 'eps'"),
@@ -96,3 +98,13 @@ def test_a_bad_recipe_is_refused_by_key(data, words):
 def test_a_keyword_that_cannot_reach_the_schedule_is_refused(keyword):
     with pytest.raises(ValueError, match=f"'{keyword}' cannot change"):
         Recipe({"schedule": {"shape": "linear", "length": 10}}, **{keyword: 5})
+
+
+@pytest.mark.parametrize(("typed", "clean"), [("1e8", 10**8), (1e8, 10**8), ("True", True), (1, True)])
+def test_the_cap_on_expert_groups_may_be_typed_like_any_number(typed, clean):
+    assert repr(Recipe(moe_groups=typed).to_dict()["moe_groups"]) == repr(clean)
+
+
+def test_a_misspelt_keyword_is_not_blamed_on_the_recipe():
+    with pytest.raises(ValueError, match=r"'keywords' has .*'totl_steps'.*mean 'total_steps'"):
+        Recipe({"lr": 1}, totl_steps=5)

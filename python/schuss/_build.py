@@ -27,15 +27,14 @@ def build(
     It reports them to the logger "schuss", at level INFO.
     """
     inventory = Inventory(model)
-    # A recipe is plain data, so it only learns that there is a process group.
-    ranks = {"shard": keywords["shard"]} if is_process_group(keywords.get("shard")) else {}
-    recipe = as_recipe(recipe, inventory, keywords | dict.fromkeys(ranks, True))
+    recipe = as_recipe(recipe, inventory, keywords)
     planned = plan_of(inventory, recipe, predicates)
     for warning in planned.warnings:
         warnings.warn(warning, stacklevel=2)
     groups = [
         {"params": group.params, "param_names": group.names, **group.options} for group in planned.groups
     ]
+    ranks = {"shard": keywords["shard"]} if is_process_group(keywords.get("shard")) else {}
     optimizer = Optimizer(groups, **recipe._checked.options() | ranks)
     trained = {id(param) for group in planned.groups for param in group.params}
     distinct = {id(tensor): tensor for tensor in inventory.tensors}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from schuss._local import Group
-from schuss._model import WRAPPED
+from schuss._model import bare_names
 
 # Keys of the first group that are about the whole optimizer.
 WHOLE_RUN = ("progress", "format_version")
@@ -17,18 +17,10 @@ class Source(NamedTuple):
     key: int | str
 
 
-def _bare(names: Sequence[str]) -> list[str]:
-    """Without what DDP, FSDP, activation checkpointing and torch.compile put into them."""
-    parts = [[part for part in str(name).split(".") if part not in WRAPPED] for name in names]
-    while parts and all(len(name) > 1 and name[0] == "module" for name in parts):
-        parts = [name[1:] for name in parts]
-    return [".".join(name) for name in parts]
-
-
 def _names(groups: Sequence[Group]) -> list[str] | None:
     if any(len(group.get("param_names") or ()) != len(group["params"]) for group in groups):
         return None
-    return _bare([name for group in groups for name in group.get("param_names") or ()])
+    return bare_names([name for group in groups for name in group.get("param_names") or ()])
 
 
 def regroup(
@@ -47,7 +39,7 @@ def regroup(
         registered: The model's parameters in its own order, if that is known.
     """
     old = _checked_groups(saved)
-    sources = iter(_match(saved, live, _bare(names) if names else _names(live), registered))
+    sources = iter(_match(saved, live, bare_names(names) if names else _names(live), registered))
     members = [[next(sources) for _ in group["params"]] for group in live]
     origins = [sorted({source.group for source in found}) for found in members]
     groups = []
@@ -77,7 +69,7 @@ def _match(
     theirs = _names(groups)
     if sources and all(isinstance(source.key, str) for source in sources):
         # torch.distributed.checkpoint lists them in the live order, beside the `param_names` of the old one.
-        keys = _bare([str(source.key) for source in sources])
+        keys = bare_names([str(source.key) for source in sources])
         theirs = keys if ours and not set(keys).isdisjoint(ours) else None
     if ours is not None and theirs is not None:
         return sources if ours == theirs else _by_name(ours, theirs, sources, saved["state"])

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from torch import Tensor, nn
 
 Model: TypeAlias = nn.Module | Iterable[nn.Module] | Iterable[tuple[str, Tensor]]
 
 # The attributes under which FSDP, activation checkpointing and torch.compile keep what they wrap.
-WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+_WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 # These keep it under "module", a name that models also use for layers of their own.
 _MODULE_WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine"})
 
@@ -27,6 +27,18 @@ class Described(NamedTuple):
     in_output_head: bool
     tied_to: int | None
     expert_group: str | None
+
+
+def bare_names(names: Iterable[str]) -> list[str]:
+    """Without what DDP, FSDP, activation checkpointing and torch.compile put into them."""
+    parts = [[part for part in str(name).split(".") if part not in _WRAPPED] for name in names]
+    while parts and all(len(name) > 1 and name[0] == "module" for name in parts):
+        parts = [name[1:] for name in parts]
+    return [".".join(name) for name in parts]
+
+
+def _is_named(item: object) -> TypeGuard[tuple[str, Tensor]]:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Tensor)
 
 
 @lru_cache(maxsize=1024)
@@ -45,12 +57,12 @@ class Inventory:
         self._whole_shapes: dict[int, Sequence[int]] = {}
 
         items = [model] if isinstance(model, nn.Module) else list(model)
+        names = iter(bare_names(item[0] for item in items if _is_named(item)))
         for position, item in enumerate(items):
             if isinstance(item, nn.Module):
                 self._visit(item, f"{position}." if len(items) > 1 else "", (), in_head=False)
-            elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Tensor):
-                name = ".".join(part for part in item[0].split(".") if part not in WRAPPED)
-                self._add(name, item[1], (), in_head=False)
+            elif _is_named(item):
+                self._add(next(names), item[1], (), in_head=False)
             else:
                 raise TypeError(
                     f"A recipe needs the names of parameters, but got a {type(item).__name__}. "
@@ -72,7 +84,7 @@ class Inventory:
         for name, child in module._modules.items():
             if child is None:
                 continue
-            wrapped = name in WRAPPED or (name == "module" and not _MODULE_WRAPPERS.isdisjoint(classes))
+            wrapped = name in _WRAPPED or (name == "module" and not _MODULE_WRAPPERS.isdisjoint(classes))
             # torch's parametrizations move a layer's weight into containers below the layer.
             inherited = owner or (classes if name == "parametrizations" else ())
             self._visit(child, prefix if wrapped else f"{prefix}{name}.", inherited, in_head=in_head)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from schuss import _engine
+from schuss._distributed.collectives import is_process_group
 from schuss._model import Inventory, Model
 from schuss._recipe import Recipe
 from schuss.dialects import RecipeSource, load_recipe
@@ -87,7 +88,9 @@ def _cells(group: PlannedGroup) -> list[str]:
 
 def as_recipe(source: RecipeSource | None, inventory: Inventory, keywords: Mapping[str, Any]) -> Recipe:
     fp16 = any(described.dtype == "float16" and described.trainable for described in inventory.described)
-    return load_recipe({} if source is None else source, **{"fp16": fp16, **keywords})
+    # A recipe is plain data, so it only learns that there is a process group.
+    ranks = {"shard": True} if is_process_group(keywords.get("shard")) else {}
+    return load_recipe({} if source is None else source, **{"fp16": fp16, **keywords, **ranks})
 
 
 def plan(

@@ -22,6 +22,17 @@ std::string read_rule(std::string_view key, const Value& value) {
   return std::string(rules[read_choice(key, value, rules)]);
 }
 
+Names top_level_keys(std::string_view rule) {
+  return Names{"rule"} + option_names(rule) + Names(std::begin(kRecipeKeys), std::end(kRecipeKeys));
+}
+
+/// Whether a value that may also be a number is meant as true or false.
+bool is_flag(const Value& value) {
+  const auto* text = value.get_if<std::string>();
+  if (text != nullptr) return text->find_first_of("0123456789") == std::string::npos || *text == "1";
+  return value.get_if<bool>() != nullptr || value == Value(1);
+}
+
 /// A lone entry stands for a list of one.
 List as_list(const Value& value) {
   if (const auto* list = value.get_if<List>()) return *list;
@@ -79,6 +90,8 @@ Dict with_keywords(const Dict& given, Dict keywords) {
   data["rule"] = read_rule("rule", data["rule"]);
   if (!rule.is_none()) keywords["rule"] = read_rule("rule", rule);
   data = overlaid(data, keywords);
+  Fields("keywords", keywords)
+      .allow_only(top_level_keys(rule_of(data)) + Names{"total_steps", "warmup_steps"});
 
   if (!more_entries.empty()) {
     List entries = as_list(data["groups"]);
@@ -100,14 +113,13 @@ class RecipeChecker {
       if (fields.has(key) && !contains(known, key))
         fields.refuse("has '" + key + "'. Move it into 'schedule'.");
     }
-    fields.allow_only(known + Names(std::begin(kRecipeKeys), std::end(kRecipeKeys)));
+    fields.allow_only(top_level_keys(rule));
     recipe_.options = checked_options(options_in(fields, known));
     for (const auto& [key, value] : recipe_.options) fields.keep(key, value);
     by_rule_[rule] = recipe_.options;
 
     recipe_.strict = fields.flag("strict", true);
-    if (const Value* cap = fields.find("moe_groups");
-        cap && cap->get_if<std::int64_t>() && *cap != Value(1)) {
+    if (const Value* cap = fields.find("moe_groups"); cap && !is_flag(*cap)) {
       recipe_.expert_cap = fields.count("moe_groups").value_or(0);
     } else if (fields.flag("moe_groups", false)) {
       recipe_.expert_cap = kExpertCap;
