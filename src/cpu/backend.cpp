@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "cpu/kernels.h"
-#include "recipe/checks.h"
+#include "options/checks.h"
 #include "schuss/runtime.h"
 
 namespace schuss {

@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "recipe/checks.h"
+#include "options/checks.h"
 #include "recipe/roles.h"
 
 namespace schuss {

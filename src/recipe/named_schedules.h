@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "recipe/fields.h"
+#include "options/fields.h"
 #include "schuss/schedule.h"
 
 namespace schuss {

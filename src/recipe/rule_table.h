@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "decide/tables.h"
-#include "recipe/option_reader.h"
+#include "options/option_reader.h"
 
 namespace schuss {
 

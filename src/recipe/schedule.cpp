@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "recipe/fields.h"
+#include "options/fields.h"
 #include "recipe/named_schedules.h"
 #include "schuss/schedule.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "recipe/fields.h"
+#include "options/fields.h"
 #include "recipe/glob.h"
 #include "schuss/plan.h"
 

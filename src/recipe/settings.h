@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "recipe/fields.h"
+#include "options/fields.h"
 #include "recipe/rule_table.h"
 #include "schuss/options.h"
 

@@ -1,7 +1,7 @@
 /// Keeps what outlives a step current on the devices, and turns it into plain data and back.
 #include <algorithm>
 
-#include "recipe/fields.h"
+#include "options/fields.h"
 #include "step/engine.h"
 
 namespace schuss {

@@ -1,4 +1,4 @@
-#include "recipe/fields.h"
+#include "options/fields.h"
 
 #include <algorithm>
 #include <cmath>

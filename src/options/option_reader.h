@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "recipe/checks.h"
+#include "options/checks.h"
 #include "rules/rule.h"
 #include "schuss/value.h"
 

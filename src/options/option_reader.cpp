@@ -1,4 +1,4 @@
-#include "recipe/option_reader.h"
+#include "options/option_reader.h"
 
 namespace schuss {
 namespace {

@@ -1,4 +1,4 @@
-#include "recipe/checks.h"
+#include "options/checks.h"
 
 #include <algorithm>
 #include <cctype>

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "recipe/checks.h"
+#include "options/checks.h"
 #include "schuss/value.h"
 
 namespace schuss {
