@@ -94,7 +94,7 @@ def plain(saved: Mapping[str, Any], live: list[Group], host: Host) -> dict[str, 
 def whole(entries: Mapping[str, Any]) -> dict[str, Any]:
     """A copy on the CPU of one parameter's state, from all the ranks that hold a part of it."""
     copied = dict(entries)
-    for key in sorted(key for key, entry in entries.items() if isinstance(entry, Tensor)):
+    for key in sorted((key for key, entry in entries.items() if isinstance(entry, Tensor)), key=str):
         if _is_dtensor(entries[key]):
             from schuss._distributed.entries import gathered
 
@@ -122,16 +122,15 @@ def _keep_reusable(state: State, sources: Mapping[Tensor, Mapping[str, Any]]) ->
 
 def _check_version(saved: Mapping[str, Any]) -> None:
     for holder in (saved, saved["param_groups"][0]):
-        if (version := holder.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        version = holder.get("format_version", FORMAT_VERSION)
+        if not isinstance(version, int) or version != FORMAT_VERSION:
             raise ValueError(
                 f"the state dict has the format version {version!r}, but this schuss reads {FORMAT_VERSION}. "
                 "Install the release that saved it, or a later one."
             )
 
 
-def _own_part(local: Local, entries: Any, name: str) -> Any:
-    if not isinstance(entries, Mapping):
-        return entries
+def _own_part(local: Local, entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     _refuse_cast_codes(local, entries, name)
     if local.shard is None and not any(map(_is_dtensor, entries.values())):
         return entries
@@ -164,10 +163,19 @@ def _merge(number: int, live: Group, saved: Group, rule: str) -> Group:
         fixed.add("decoupled_weight_decay")
     group = {**live, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in fixed}}
     try:
-        _engine.state_specs(group, rule, "float32", ())
+        _engine.state_specs({**group, "lr": _rate(group["lr"])}, rule, "float32", ())
     except ValueError as error:
         raise ValueError(f"group {number} of the state dict: {error}") from None
     return group
+
+
+def _rate(lr: Any) -> Any:
+    """The engine looks into a tensor only at a step, which would be too late."""
+    if not isinstance(lr, Tensor):
+        return lr
+    if not _state.is_number(lr):
+        raise ValueError(f"'lr' is a tensor of shape {tuple(lr.shape)} on {lr.device}. Save one number.")
+    return lr.item()
 
 
 def _progress(

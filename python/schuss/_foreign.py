@@ -40,15 +40,23 @@ def torch_adafactor_eps(eps: Any) -> Any:
     return eps
 
 
+def _take_flag(group: Group, key: str) -> bool:
+    flag = group.pop(key, None)
+    if not isinstance(flag, int | None):
+        raise ValueError(f"'{key}' is {flag!r}, but must be true or false.")
+    return bool(flag)
+
+
 def _lamb(group: Group, states: States) -> None:
     for key in ("caution", "decoupled_decay"):
-        if group.pop(key, False):
+        if _take_flag(group, key):
             raise ValueError(f"timm's '{key}' is set, which LAMB here lacks. Resume with timm's Lamb.")
     if "always_adapt" in group:
         group["use_nvlamb"] = group.pop("always_adapt")
     if "trust_clip" in group:
-        group["max_coeff"] = 1.0 if group.pop("trust_clip") else None
-    if group.get("max_grad_norm") == 0:  # DeepSpeed's way to leave clipping to the caller
+        group["max_coeff"] = 1.0 if _take_flag(group, "trust_clip") else None
+    limit = group.get("max_grad_norm")
+    if isinstance(limit, int | float) and limit == 0:  # DeepSpeed's way to leave clipping to the caller
         del group["max_grad_norm"]
 
 

@@ -87,8 +87,11 @@ def _checked_groups(saved: Mapping[str, Any]) -> Sequence[Group]:
         keys = group.get("params") if isinstance(group, Mapping) else None
         if not isinstance(keys, list | tuple) or not all(isinstance(key, int | str) for key in keys):
             raise ValueError(f"group {number} of the state dict lists no 'params'. Pass a whole state dict.")
-        if not isinstance(group.get("param_names") or (), list | tuple):
+        if not isinstance(group.get("param_names"), list | tuple | None):
             raise ValueError(f"'param_names' in group {number} of the state dict is no list. Remove it.")
+        for key in keys:
+            if not isinstance(saved["state"].get(key), Mapping | None):
+                raise ValueError(f"the saved state under {key!r} is no dictionary. Pass a whole state dict.")
     return groups
 
 

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -308,7 +309,7 @@ class Optimizer(torch.optim.Optimizer):
         group = self.param_groups[0]
         if self._warned_of_scheduler or not group.get("schedule") or isinstance(group["lr"], Tensor):
             return
-        if group.get("initial_lr", group["lr"]) != group["lr"]:
+        if isinstance(group.get("initial_lr"), Real) and group["initial_lr"] != group["lr"]:
             self._warned_of_scheduler = True
             message = (
                 "schuss: a torch scheduler changes 'lr', and 'schedule' multiplies it. Drop one if unmeant."

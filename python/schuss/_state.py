@@ -15,12 +15,14 @@ from schuss._local import Group, Local
 _OPTIONAL = (*MASTERS, "grad_norm_exp_avg")
 
 
+def is_number(tensor: Tensor) -> bool:
+    return tensor.numel() == 1 and tensor.layout == torch.strided and not tensor.is_meta
+
+
 class Load:
     """Checks saved entries when it is made, and changes nothing before `install`."""
 
     def __init__(self, local: Local, saved: Mapping[str, Any], saved_group: Group, name: str) -> None:
-        if not isinstance(saved, Mapping):
-            raise ValueError(f"the saved state of {name} is no dictionary. Pass a whole state dict.")
         self.local, self._name = local, name
         self._specs = {spec.name: spec for spec in local.specs()}
         moments = [
@@ -44,7 +46,7 @@ class Load:
         step = self._entries.get(
             "step", saved_group.get("step", saved_group.get("k", min(1, len(self._entries))))
         )
-        if isinstance(step, Tensor) and step.numel() == 1:
+        if isinstance(step, Tensor) and is_number(step):
             step = step.item()
         if not isinstance(step, int | float) or not 0 <= step < 2**53:
             raise ValueError(f"the saved 'step' of {self._name} is {step!r}. It must be a count.")
