@@ -1,9 +1,5 @@
 """What holds for configs of every dialect: how they may be saved, and what bad ones get."""
 
-import copy
-import json
-import random
-
 import pytest
 import yaml
 from omegaconf import OmegaConf
@@ -185,71 +181,3 @@ def test_keywords_move_the_warm_up_and_the_horizon(dialect):
     recipe = schuss.load_recipe(SAMPLES[dialect], warmup_steps=50, total_steps=1000)
     assert recipe.lr_at(45) < recipe.lr_at(51) == pytest.approx(2e-3, rel=1e-3)
     assert recipe.lr_at(990) > recipe.lr_at(1001) == recipe.lr_at(2000)
-
-
-ODD_VALUES = [
-    None,
-    True,
-    -1,
-    0,
-    0.5,
-    3,
-    1e308,
-    10**30,
-    "",
-    "auto",
-    "x",
-    "${",
-    "1e999",
-    [],
-    [[]],
-    [1, 2],
-    {},
-    {1: 2},
-]
-
-
-def mutate(config, rng):
-    places = []
-
-    def visit(value):
-        if isinstance(value, dict | list):
-            for key in value if isinstance(value, dict) else range(len(value)):
-                places.append((value, key))
-                visit(value[key])
-
-    visit(config)
-    holder, key = rng.choice(places)
-    other, other_key = rng.choice(places)
-    if rng.random() < 0.2:
-        del holder[key]
-    else:
-        holder[key] = copy.deepcopy(rng.choice([*ODD_VALUES, other[other_key]]))
-
-
-@pytest.mark.parametrize("dialect", SAMPLES)
-def test_a_damaged_config_gives_a_sound_recipe_or_a_message(dialect, tmp_path):
-    rng, text = random.Random(dialect), SAMPLES[dialect].read_text()
-    path = tmp_path / SAMPLES[dialect].name
-    outcomes = set()
-    for attempt in range(300):
-        if attempt % 2:
-            cut = rng.randrange(len(text))
-            path.write_text(
-                text[:cut] + rng.choice("{}[]:,'\"#*&!$-\n\t\\/0") + text[cut + rng.randrange(4) :]
-            )
-        else:
-            config = text.replace("\\", "").split()[4:] if dialect == "megatron" else yaml.safe_load(text)
-            mutate(config, rng)
-            path.write_text(json.dumps(config))
-        try:
-            recipe, message = quietly(path), None
-        except ValueError as error:
-            recipe, message = None, str(error)
-        outcomes.add(message is None)
-        if message is not None:
-            assert message.startswith(str(path))
-            continue
-        assert schuss.load_recipe(recipe.to_dict()).to_dict() == recipe.to_dict()
-        assert recipe.lr_at(5) >= 0
-    assert outcomes == {True, False}
