@@ -260,3 +260,13 @@ optimizer.step(), optimizer.metrics(), optimizer.state_dict()
     )
     assert "libnvrtc" in wanted
     assert "libcuda" not in wanted
+
+
+def test_a_missing_nvrtc_says_what_to_install(tmp_path):
+    # The loader gives up at the first file of the name, so these hide a toolkit that the machine may have.
+    for name in ("libnvrtc.so", "libnvrtc.so.12", "libnvrtc.so.13"):
+        (tmp_path / name).touch()
+    program = "from schuss import _engine; _engine.precompile(90, {'rule': 'sgd'}, 'float32', 'float32')"
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert re.search("ValueError: NVRTC.* is missing. Install a CUDA build of torch", result.stderr)
