@@ -4,39 +4,14 @@ import copy
 import math
 
 ODD_VALUES = [
-    *(
-        None,
-        True,
-        False,
-        -1,
-        0,
-        1,
-        2,
-        3,
-        0.5,
-        -0.0,
-        5e-324,
-        1e-30,
-        1e30,
-        1e308,
-        math.inf,
-        -math.inf,
-        math.nan,
-    ),
-    *(2**31, 2**53 + 1, 2**63 - 1, -(2**63), 10**30, 10**400),
+    *(None, True, False, -1, 0, 1, 2, 3, 0.5, -0.0, 5e-324, 1e-30, 1e30, 1e308),
+    *(math.inf, -math.inf, math.nan, 2**31, 2**53 + 1, 2**63 - 1, -(2**63), 10**30, 10**400),
     *("", " ", "auto", "x", "*", "[", "(", "${", "${x}", "1e999", "nan", "1T", "é\0", "\ud800", "x" * 5000),
     *([], [[]], [None], [1, 2], [0.5, 0.5, 0.5], ["x"], [{}], {}, {1: 2}, {"x": {}}, {"": None}),
 ]
 
-_MARKS = [
-    *"{}[]:,'\"#*&!$-=\n\t\\/0?|>%@\0\xa0",
-    "!!int ",
-    "!!float ",
-    "!!bool ",
-    "!!set ",
-    "!!binary ",
-    "<<: ",
-]
+_TAGS = ["!!int ", "!!float ", "!!bool ", "!!set ", "!!binary "]
+_MARKS = [*"{}[]:,'\"#*&!$-=\n\t\\/0?|>%@\0\xa0", *_TAGS, "<<: "]
 
 
 def places(value):
@@ -48,7 +23,7 @@ def places(value):
 
 
 def mutate(data, rng, words=(), values=()):
-    """Drops, replaces, renames, repeats or adds an entry. `words` and `values` are further things to put in."""
+    """Drops, replaces, renames, repeats or adds an entry. `words` and `values` are more to put in."""
     found = list(places(data))
     if not found:
         return
