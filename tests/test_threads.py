@@ -61,8 +61,10 @@ def test_an_instruction_set_that_the_machine_lacks_is_an_error(monkeypatch):
     assert_same_bits(outcome(opt), outcome(optimizer()))
 
 
-def test_two_optimizers_step_in_two_threads(device):
+@pytest.mark.parametrize("threads_each", [1, 2])
+def test_two_optimizers_step_in_two_threads(threads_each, device):
     expected = outcome(optimizer(device=device), 10)
+    torch.set_num_threads(threads_each)
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(outcome, [optimizer(device=device) for _ in range(2)], [10, 10]):
             assert_same_bits(result, expected)

@@ -9,12 +9,13 @@ import io
 import pickle
 import random
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from rules import advance, every_rule
+from rules import RULES, advance, every_rule
 from schuss import _engine
 from support import assert_same_bits, parameters_of, snapshot
 
@@ -247,3 +248,9 @@ def check(rule, setup, device, seed):
 def test_a_random_life_ends_where_its_reference_does(rule, setup, seeds, device):
     for seed in seeds:
         check(rule, setup, device, seed)
+
+
+def test_lives_in_two_threads_do_not_touch_each_other(device):
+    with ThreadPoolExecutor(2) as pool:
+        for life in [pool.submit(check, rule, "int8", device, -1) for rule in RULES[::3]]:
+            life.result()

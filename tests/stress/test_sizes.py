@@ -54,7 +54,7 @@ def test_memory_stays_flat_under_every_rule_with_metrics_and_a_changing_rate(rul
         opt.metrics()
 
     opt = small(rule.make, max_grad_norm_ratio=1.5, metrics_every=1)
-    assert_flat(work, 30_000)
+    assert_flat(work, 10_000)
 
 
 @pytest.mark.slow
@@ -69,7 +69,7 @@ def test_memory_stays_flat_with_copies_hooks_loads_and_errors():
     opt = small(schuss.AdamW, in_backward=True)
     strided = parameters_of(opt)[0]
     strided.data, strided.grad = strided.data[:, ::2], None
-    assert_flat(work, 30_000)
+    assert_flat(work, 10_000)
 
 
 @pytest.mark.slow
