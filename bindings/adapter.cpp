@@ -76,7 +76,10 @@ Group read_group(nb::handle group, const std::string& rule) {
   for (const auto [key, value] : entries) {
     std::string_view option;
     if (!nb::try_cast(key, option) || !is_option(name, option)) continue;
-    if (std::ranges::find(kFrontEnd, option) != std::end(kFrontEnd)) continue;
+    if (std::ranges::find(kFrontEnd, option) != std::end(kFrontEnd)) {
+      result.options[option] = false;
+      continue;
+    }
     if (option == "lr" && (result.lr = try_view(value)) && result.lr->dtype <= DType::float64) {
       result.options["lr"] = 0.0;
       continue;
@@ -171,11 +174,17 @@ void Adapter::localize(Held& held, Parameter& parameter, nb::handle options) {
   }
   parameter.sharded_over = nb::cast<std::uint32_t>(held.local.attr("sharded_over"));
   parameter.counted = nb::cast<bool>(held.local.attr("counted"));
+  if (const nb::object courier = held.local.attr("courier"); !courier.is_none()) {
+    const auto known = std::ranges::find_if(couriers_, [&](const Post& post) { return post.is(courier); });
+    parameter.courier = known != couriers_.end() ? &*known : &couriers_.emplace_back(courier);
+    parameter.owner = nb::cast<int>(held.local.attr("owner"));
+  }
 }
 
 void Adapter::release() {
   parameters_.clear();
   shards_.clear();
+  couriers_.clear();
   held_.clear();
   host_.reset();
   state_.reset();
@@ -236,6 +245,20 @@ std::shared_ptr<void> Adapter::scratch(std::size_t bytes, Device device) {
 void* Adapter::stream(Device device) {
   const nb::gil_scoped_acquire gil;
   return current_stream(device);
+}
+
+Post::Post(nb::object courier)
+    : courier_(std::move(courier)),
+      size_(nb::cast<int>(courier_.attr("size"))),
+      rank_(nb::cast<int>(courier_.attr("rank"))) {}
+
+void Post::send(const char* method, std::span<const Parcel> parcels) const {
+  const nb::gil_scoped_acquire gil;
+  nb::list tuples;
+  for (const auto& [id, part, whole] : parcels) {
+    tuples.append(nb::make_tuple(id, to_tensor(part), whole ? to_tensor(*whole) : nb::none()));
+  }
+  courier_.attr(method)(tuples);
 }
 
 void Ranks::all_gather(const TensorView& own, const TensorView& all) {

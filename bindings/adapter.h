@@ -17,6 +17,25 @@ Group read_group(nb::handle group, const std::string& rule);
 /// From `Local.shard`.
 Shard to_shard(nb::handle shard);
 
+/// A Python object with `size`, `rank`, `gather(parcels)` and `scatter(parcels)`. A parcel is a tuple of the
+/// parameter's id, its part, and its whole or None.
+class Post final : public Courier {
+ public:
+  explicit Post(nb::object courier);
+
+  [[nodiscard]] bool is(nb::handle courier) const { return courier_.is(courier); }
+  [[nodiscard]] int size() const override { return size_; }
+  [[nodiscard]] int rank() const override { return rank_; }
+  void gather(std::span<const Parcel> parcels) override { send("gather", parcels); }
+  void scatter(std::span<const Parcel> parcels) override { send("scatter", parcels); }
+
+ private:
+  void send(const char* method, std::span<const Parcel> parcels) const;
+
+  nb::object courier_;
+  int size_, rank_;
+};
+
 /// Plain parameters are read here, without a Python call. The rest go to `host.localize`, which returns
 /// plain stand-ins (see _local.py).
 class Adapter final : public Allocator {
@@ -57,6 +76,7 @@ class Adapter final : public Allocator {
   std::vector<Held> held_;  ///< By id.
   std::vector<Parameter> parameters_;
   std::deque<Shard> shards_;
+  std::deque<Post> couriers_;
   std::vector<std::pair<const char*, nb::object>> keys_;
 };
 

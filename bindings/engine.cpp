@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "adapter.h"
+#include "algebra.h"
 #include "schuss/runtime.h"
 #include "values.h"
 
@@ -37,6 +38,7 @@ class Engine {
                      {.threads = threads,
                       .loss = loss.is_none() ? std::nullopt : std::optional(view(loss, "'loss'")),
                       .tokens = tokens,
+                      .algebra = &torch_algebra(),
                       .axes = axes,
                       .norm_group = norm_group.is_none() ? nullptr : &ranks_.emplace_back(norm_group),
                       .part = static_cast<StepInputs::Part>(part),
@@ -117,11 +119,20 @@ void bind_options(nb::module_& module) {
       .def_prop_ro("dtype", [](const StateSpec& spec) { return name_of(spec.dtype); })
       .def_prop_ro("shape",
                    [](const StateSpec& spec) { return std::vector(spec.shape.begin(), spec.shape.end()); })
-      .def_prop_ro("extent", [](const StateSpec& spec) {
-        constexpr const char* kNames[] = {"element", "block", "row", "column", "scalar"};
-        return kNames[spec.extent];
-      });
+      .def_prop_ro("extent",
+                   [](const StateSpec& spec) {
+                     constexpr const char* kNames[] = {"element", "block",  "row",
+                                                       "column",  "scalar", "other"};
+                     return kNames[spec.extent];
+                   })
+      .def_ro("owned", &StateSpec::owned);
   using Extents = std::vector<std::int64_t>;
+  module.def("is_matrix_rule", [](nb::handle group, const std::string& rule) {
+    return is_matrix_rule(read_group(group, rule).options);
+  });
+  module.def("matrix_work", [](nb::handle group, const std::string& rule, const Extents& shape) {
+    return matrix_work(read_group(group, rule).options, Shape(shape));
+  });
   module.def(
       "state_specs",
       [](nb::handle group, const std::string& rule, std::string_view dtype, const Extents& shape,

@@ -14,10 +14,20 @@ namespace {
 using nb::dlpack::dltensor;
 using Code = nb::dlpack::dtype_code;
 
+/// DLManagedTensorVersioned.
+struct Managed {
+  std::uint32_t major, minor;
+  void* context;
+  void (*deleter)(Managed*);
+  std::uint64_t flags;
+  dltensor tensor;
+};
+
 /// DLPackExchangeAPI, version 1.
 struct Exchange {
   std::uint32_t major, minor;
-  void *previous, *allocate, *export_owned, *import_owned;
+  void *previous, *allocate, *export_owned;
+  int (*import_owned)(Managed* tensor, void** object);
   int (*export_view)(void* object, dltensor* out);
   int (*current_stream)(std::int32_t device_type, std::int32_t device, void** out);
 };
@@ -100,15 +110,29 @@ TensorView view(nb::handle tensor, const std::string& what) {
               "engine has. Replace it with one.");
 }
 
-nb::object to_tensor(const TensorView& view) {
-  const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
-  const auto [code, bits] = kTypes[static_cast<int>(view.dtype)];
-  const nb::ndarray<nb::pytorch> array(
-      view.data, shape.size(), shape.data(), nb::handle(), nullptr,
-      {static_cast<std::uint8_t>(code), bits, 1},
-      view.device.kind == Device::cpu ? nb::device::cpu::value : nb::device::cuda::value, view.device.index);
-  return nb::cast(array, nb::rv_policy::reference);
+nb::object to_tensor(const Array& array) {
+  struct Record {
+    Managed managed;
+    Array array;
+  };
+  auto* record = new Record{{.major = 1}, array};
+  record->managed.context = record;
+  record->managed.deleter = [](Managed* managed) { delete static_cast<Record*>(managed->context); };
+  const auto [code, bits] = kTypes[static_cast<int>(array.dtype)];
+  const bool on_cpu = array.device.kind == Device::cpu;
+  record->managed.tensor = {
+      .data = array.data,
+      .device = {on_cpu ? nb::device::cpu::value : nb::device::cuda::value, array.device.index},
+      .ndim = int(array.shape.size()),
+      .dtype = {static_cast<std::uint8_t>(code), bits, 1},
+      .shape = &record->array.shape[0],
+      .strides = &record->array.strides[0]};
+  void* object = nullptr;
+  if (torch().exchange->import_owned(&record->managed, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
 }
+
+nb::object to_tensor(const TensorView& view) { return to_tensor(Array::of(view)); }
 
 void* current_stream(Device device) {
   void* stream = nullptr;

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "schuss/tensor.h"
+#include "schuss/algebra.h"
 
 namespace schuss::python {
 
@@ -24,6 +24,7 @@ TensorView view(nb::handle tensor, const std::string& what);
 
 /// A tensor over memory that it does not own.
 nb::object to_tensor(const TensorView& view);
+nb::object to_tensor(const Array& array);
 
 void* current_stream(Device device);
 

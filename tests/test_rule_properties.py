@@ -19,7 +19,8 @@ def weights(opt):
 
 
 def test_every_rule_is_in_the_table():
-    assert set(_engine.rule_names()) == {rule.name for rule in RULES} | ALIASES.keys()
+    pointwise = {name for name in _engine.rule_names() if "flatten" not in _engine.rule_defaults(name)}
+    assert pointwise == {rule.name for rule in RULES} | ALIASES.keys()
 
 
 @pytest.mark.parametrize("alias", ALIASES)

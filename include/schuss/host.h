@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,8 @@ class Allocator {
   virtual std::optional<TensorView> find(std::size_t parameter, const char* name) = 0;
   /// Makes that tensor, filled with zeros.
   virtual TensorView create(std::size_t parameter, const StateSpec& spec, Device device) = 0;
-  /// Working memory with any content, aligned to 16 bytes.
+  /// Working memory with any content, aligned to 16 bytes. Work on `stream` may still use it when it is let
+  /// go.
   virtual std::shared_ptr<void> scratch(std::size_t bytes, Device device) = 0;
   /// The CUDA stream on which work for `device` belongs at this moment.
   virtual void* stream(Device /*device*/) { return nullptr; }
@@ -52,6 +54,27 @@ class Collective {
   [[nodiscard]] virtual int size() const = 0;
   /// Fills `all` with every rank's `own`, in rank order. On CUDA it is ordered with Allocator::stream.
   virtual void all_gather(const TensorView& own, const TensorView& all) = 0;
+};
+
+/// Ranks that hold parts or copies of the same parameters of a matrix rule. It carries each to its owner,
+/// which does the work, and the result back. On CUDA both trips are ordered with Allocator::stream.
+class Courier {
+ public:
+  /// Values for one parameter, in float32.
+  struct Parcel {
+    std::size_t parameter;
+    TensorView part;                       ///< This rank's, in the shape of its weight.
+    std::optional<TensorView> whole = {};  ///< Only on the owner. It is `part` if that is everything.
+  };
+
+  virtual ~Courier() = default;
+
+  [[nodiscard]] virtual int size() const = 0;
+  [[nodiscard]] virtual int rank() const = 0;
+  /// Fills each `whole` from the ranks' parts. All ranks pass the same parameters in the same order.
+  virtual void gather(std::span<const Parcel> parcels) = 0;
+  /// Fills each `part` from the owner's whole.
+  virtual void scatter(std::span<const Parcel> parcels) = 0;
 };
 
 }  // namespace schuss

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "schuss/algebra.h"
 #include "schuss/host.h"
 
 namespace schuss {
@@ -36,6 +37,11 @@ struct Parameter {
   std::uint32_t sharded_over = 0;
   /// False for a copy that another rank of StepInputs::norm_group counts in the global norm.
   bool counted = true;
+  /// Under a matrix rule, the ranks that share the work, and the one among them that does this parameter's
+  /// and keeps its owned state. A sharded parameter needs them. The owner must stay the same from step to
+  /// step.
+  Courier* courier = nullptr;
+  int owner = 0;
 };
 
 struct StepInputs {
@@ -45,6 +51,9 @@ struct StepInputs {
   std::optional<TensorView> loss = {};
   /// Tokens in this step's batch, for schedules that count them.
   std::optional<std::int64_t> tokens = {};
+
+  /// For matrix rules.
+  LinearAlgebra* algebra = nullptr;
 
   /// The groups of ranks over which tensors are sharded.
   std::span<Collective* const> axes = {};
@@ -101,7 +110,8 @@ class Optimizer {
 
   /// Of the last step; none while one has begun and not finished. It waits for the device.
   [[nodiscard]] Metrics metrics();
-  /// Describes the latest skipped step, once. It never waits, so on a GPU it may know a step late.
+  /// Describes the latest skipped step or a failed decomposition, once. It never waits, so on a GPU it may
+  /// know of a skip a step late.
   [[nodiscard]] std::optional<std::string> take_warning();
   /// One float32 element to multiply the loss by, valid until the next call of any method.
   [[nodiscard]] TensorView loss_scale(std::span<const Group> groups);

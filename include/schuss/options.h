@@ -41,18 +41,26 @@ struct Shard {
 
 /// One tensor of a parameter's state. It starts as zeros.
 struct StateSpec {
-  /// What it has one value for. Element and block state is sharded like the parameter; of the other
-  /// kinds, every rank holds the whole.
-  enum Extent : std::uint8_t { element, block, row, column, scalar };
+  /// What it has one value for. Unless it is `owned`, element and block state is sharded like the parameter,
+  /// and every rank holds the whole of the other kinds.
+  enum Extent : std::uint8_t { element, block, row, column, scalar, other };
 
   const char* name;
   Extent extent;
   DType dtype;
   Shape shape;
+  /// It belongs to a matrix rule's work on the whole parameter, and exists on the owner alone.
+  bool owned = false;
 };
 
 /// The state that a parameter of this type and shape has under `options`.
 std::vector<StateSpec> state_specs(const Options& options, DType dtype, const Shape& shape,
                                    const Shard* shard = nullptr);
+
+/// Whether these options treat parameters as matrices, and so need a LinearAlgebra.
+bool is_matrix_rule(const Options& options);
+
+/// About how many operations the owner of such a parameter spends on a step, for sharing the work out.
+double matrix_work(const Options& options, const Shape& whole);
 
 }  // namespace schuss

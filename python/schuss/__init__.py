@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from schuss._distributed.collectives import any_nonfinite as any_nonfinite
     from schuss._distributed.storage import load_checkpoint as load_checkpoint
     from schuss._distributed.storage import save_checkpoint as save_checkpoint
+    from schuss._matrix_classes import Dion as Dion
+    from schuss._matrix_classes import GaLoreAdafactor as GaLoreAdafactor
+    from schuss._matrix_classes import GaLoreAdamW as GaLoreAdamW
+    from schuss._matrix_classes import Muon as Muon
+    from schuss._matrix_classes import NorMuon as NorMuon
+    from schuss._matrix_classes import Shampoo as Shampoo
+    from schuss._matrix_classes import Soap as Soap
     from schuss._optimizer import Optimizer as Optimizer
     from schuss._plan import plan as plan
     from schuss._recipe import Recipe as Recipe
@@ -28,12 +35,19 @@ _HOMES = {
     "Adam": "_classes",
     "AdamW": "_classes",
     "AdamWScheduleFree": "_classes",
+    "Dion": "_matrix_classes",
+    "GaLoreAdafactor": "_matrix_classes",
+    "GaLoreAdamW": "_matrix_classes",
     "Lamb": "_classes",
     "Lion": "_classes",
+    "Muon": "_matrix_classes",
+    "NorMuon": "_matrix_classes",
     "Optimizer": "_optimizer",
     "Recipe": "_recipe",
     "SGD": "_classes",
     "SGDScheduleFree": "_classes",
+    "Shampoo": "_matrix_classes",
+    "Soap": "_matrix_classes",
     "SophiaG": "_classes",
     "any_nonfinite": "_distributed.collectives",
     "build": "_build",

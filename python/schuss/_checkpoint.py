@@ -163,7 +163,7 @@ def _merge(number: int, live: Group, saved: Group, rule: str) -> Group:
         fixed.add("decoupled_weight_decay")
     group = {**live, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in fixed}}
     try:
-        _engine.state_specs({**group, "lr": _rate(group["lr"])}, rule, "float32", ())
+        _engine.is_matrix_rule({**group, "lr": _rate(group["lr"])}, rule)  # for its checks
     except ValueError as error:
         raise ValueError(f"group {number} of the state dict: {error}") from None
     return group

@@ -28,7 +28,10 @@ class StateSpec:
     dtype: str
     shape: list[int]
     extent: str
+    owned: bool
 
+def is_matrix_rule(group: dict[str, Any], rule: str, /) -> bool: ...
+def matrix_work(group: dict[str, Any], rule: str, shape: Sequence[int], /) -> float: ...
 def state_specs(
     group: dict[str, Any],
     rule: str,

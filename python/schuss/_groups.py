@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from schuss import _engine
 from schuss._distributed.collectives import is_process_group
@@ -56,6 +57,21 @@ def drop_repeats(group: Group) -> None:
     for key in ("params", "param_names"):
         if len(group.get(key, ())) > len(first):
             group[key] = [group[key][position] for position in first.values()]
+
+
+def check_matrices(groups: list[Group], rule: str) -> None:
+    """Refuses a parameter of the last group whose shape its rule cannot use, without waiting for a step."""
+    group = groups[-1]
+    if not _engine.is_matrix_rule(group, rule):
+        return
+    first = sum(len(earlier["params"]) for earlier in groups[:-1])
+    for position, param in enumerate(group["params"]):
+        try:
+            if not is_lazy(param):
+                _engine.matrix_work(group, rule, param.shape)
+        except ValueError as error:
+            name = parameter_name(group, position, first + position)
+            raise ValueError(str(error).replace("a parameter", name, 1)) from None
 
 
 def parameter_name(group: Group, position: int, index: int) -> str:

@@ -50,6 +50,19 @@ class Ranks(Protocol):
     def all_gather(self, own: Tensor, everyone: Tensor) -> None: ...
 
 
+Parcel = tuple[int, Tensor, Tensor | None]  # a parameter's id, this rank's part, and on its owner the whole
+
+
+class Courier(Protocol):
+    """schuss::Courier."""
+
+    size: int
+    rank: int
+
+    def gather(self, parcels: list[Parcel]) -> None: ...
+    def scatter(self, parcels: list[Parcel]) -> None: ...
+
+
 class Local:
     """One parameter for the length of one step. The bindings read its attributes.
 
@@ -60,6 +73,8 @@ class Local:
     shard: tuple[Sequence[int], Sequence[int], bool] | None = None  # the fields of schuss::Shard
     sharded_over = 0
     counted = True
+    courier: Courier | None = None
+    owner = 0
 
     def __init__(self, host: "Host", param: Tensor, grad: Tensor | None, group: Group) -> None:
         self.host, self.param, self.group = host, param, group
@@ -68,7 +83,7 @@ class Local:
         self._order: list[int] | None = None
         weight = self.part(param)
         may_reorder = self.shard is None and not weight.is_contiguous()
-        if may_reorder and all(spec.extent in ("element", "scalar") for spec in self.specs()):
+        if may_reorder and self._is_elementwise():
             self._order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
         self.weight = self._writable(weight)
         self.grad = None if grad is None else self._ordered(self.part(grad)).resolve_neg().contiguous()
@@ -113,6 +128,10 @@ class Local:
     def commit(self) -> None:
         for original, copy in self._copies:
             original.copy_(copy)
+
+    def _is_elementwise(self) -> bool:
+        by_element = all(spec.extent in ("element", "scalar") for spec in self.specs())
+        return by_element and not _engine.is_matrix_rule(self.group, self.host.rule)
 
     def _ordered(self, tensor: Tensor) -> Tensor:
         return tensor.permute(self._order) if self._order and tensor.ndim == len(self._order) else tensor

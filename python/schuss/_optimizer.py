@@ -58,6 +58,7 @@ class Optimizer(torch.optim.Optimizer):
         self._ties.take(defaults, None)
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
+        self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._parts = _in_backward.Parts()
         _in_backward.claim(self)
 
@@ -81,6 +82,7 @@ class Optimizer(torch.optim.Optimizer):
             del param_group[key]
         _groups.drop_repeats(param_group)
         try:
+            _groups.check_matrices(self.param_groups, self._rule)
             _offload.check(self.param_groups)
             _in_backward.check(self.param_groups, self._rule)
         except ValueError:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "schuss/algebra.h"
 #include "schuss/value.h"
 
 namespace schuss {
@@ -35,6 +36,13 @@ std::string Shape::repr() const {
   std::string text;
   for (const std::int64_t extent : *this) text += (text.empty() ? "" : ", ") + std::to_string(extent);
   return "(" + text + (size_ == 1 ? ",)" : ")");
+}
+
+Array Array::of(const TensorView& dense) {
+  Array array = {dense.data, dense.shape, dense.shape, dense.dtype, dense.device};
+  std::int64_t stride = 1;
+  for (std::size_t i = dense.shape.size(); i-- > 0; stride *= dense.shape[i]) array.strides[i] = stride;
+  return array;
 }
 
 }  // namespace schuss

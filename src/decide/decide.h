@@ -146,7 +146,13 @@ SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
   out.grad_scale = float((group.maximize ? -factor : factor) / l.report->loss_scale);
   out.grad_limit =
       group.max_grad_value == kUnset ? lane::bit_cast<float>(0x7f800000U) : float(group.max_grad_value);
-  if (step.kind != StepRecord::kOperation) *t.step += 1;
+  if (t.started != nullptr && *t.started == 0) {
+    *t.started = 1;
+    *t.step = 0;
+  } else if (step.kind != StepRecord::kOperation) {
+    *t.step += 1;
+  }
+  out.count = *t.step;
   out.noise_key = formats::noise_key(group.seed + u64(l.pass), u32(t.id), u64(*t.step));
   rules::All::at(group.rule, [&]<class Rule>(Rule) {
     out.coefficients.set(Rule::prepare(group.options.get<typename Rule::Options>(), rule_step(l, t)));

@@ -84,6 +84,7 @@ struct TensorRecord {
   Plane planes[kPlanes];
   const void* grad;
   float* step;
+  float* started;        ///< Only under a rule whose first call does not count as a step.
   float* norm_average;   ///< Only under adaptive clipping.
   float* line_state[2];  ///< Rows and columns of the whole tensor; only if factored.
   Extents local, whole, first;
@@ -187,6 +188,7 @@ struct TensorStep {
   float grad_limit;
   u32 noise_key;
   float norm_average;
+  float count;
   bool active;
 };
 

@@ -6,6 +6,13 @@ namespace schuss {
 std::span<const Alias> aliases() {
   static const Dict::Entry kDecoupled = {"decoupled_weight_decay", true};
   static const Dict kIpexLamb = {{"eps", 1e-8}, {"weight_decay", 0}, {"use_nvlamb", true}};
+  static const Dict kGaLore8bit = {
+      {"eps", 1e-8}, {"weight_decay", 0.01}, {"eps_before_correction", false}, {"state_dtype", "int8"}};
+  static const Dict kGaLorePerLayer = [] {
+    Dict preset = kGaLore8bit;
+    preset["in_backward"] = true;
+    return preset;
+  }();
   static const Alias kAliases[] = {
       {"adamw", "adam", {kDecoupled, {"weight_decay", 0.01}}},
       {"apex.adam", "adam", {kDecoupled}},
@@ -26,6 +33,8 @@ std::span<const Alias> aliases() {
         {"max_coeff", 10},
         {"correction_outside", true}}},
       {"torch.adafactor", "adafactor", {{"torch_form", true}, {"lr", 0.01}, {"eps", List{0x1p-23, 1e-3}}}},
+      {"galore_adamw8bit", "galore_adamw", kGaLore8bit},
+      {"galore_adamw8bit_per_layer", "galore_adamw", kGaLorePerLayer},
   };
   return kAliases;
 }

@@ -36,7 +36,7 @@ bool fits_blocks(const Shape& shape, const Shard* shard) {
 }
 
 Format field_format(const Settings& settings, rules::Field::Kind kind, const Shape& whole, bool blocks) {
-  if (settings.state_dtype == Settings::kFp32State || kind == rules::Field::kWeightLike ||
+  if (settings.state_dtype == Settings::kFp32State || kind >= rules::Field::kWeightLike ||
       whole.elements() < kLeastNarrowElements) {
     return formats::kFp32;
   }
@@ -79,7 +79,9 @@ Layout::Layout(const Settings& settings, DType dtype, const Shape& shape, const 
     formats[p] =
         field_format(settings, settings.rule->fields[p - 1].kind, whole_shape, fits_blocks(shape, shard));
     by_rows |= is_blocked(p);
+    if (settings.rule->fields[p - 1].kind == rules::Field::kScratch) scratch |= 1U << p;
   }
+  if (settings.matrix) owned = settings.matrix->state_of(whole_shape);
   place(shard != nullptr ? shard->offset : Shape(), by_rows);
 }
 
@@ -138,14 +140,19 @@ std::vector<StateSpec> state_specs(const Options& options, DType dtype, const Sh
                                    const Shard* shard) {
   const Settings settings(options);
   std::vector<StateSpec> specs;
-  try {
+  about(shape, [&] {
     Layout(settings, dtype, shape, shard).each_state([&](const StateSpec& spec, Slot) {
       specs.push_back(spec);
     });
-  } catch (const Error& error) {
-    throw Error("a parameter of shape " + shape.repr() + " " + error.what());
-  }
+  });
   return specs;
+}
+
+bool is_matrix_rule(const Options& options) { return Settings(options).matrix != nullptr; }
+
+double matrix_work(const Options& options, const Shape& whole) {
+  const Settings settings(options);
+  return settings.matrix ? about(whole, [&] { return settings.matrix->work_of(whole); }) : 0;
 }
 
 }  // namespace schuss

@@ -7,8 +7,8 @@ namespace schuss {
 
 /// Which pointer of a TensorRecord a state tensor goes to.
 struct Slot {
-  enum Kind : u8 { kStep, kNormAverage, kWords, kExtra, kLine } kind;
-  int index = 0;  ///< The plane, or 0 for rows and 1 for columns.
+  enum Kind : u8 { kStep, kStarted, kNormAverage, kWords, kExtra, kLine, kOwned } kind;
+  int index = 0;  ///< The plane, 0 for rows and 1 for columns, or the position among owned state.
 };
 
 struct Layout {
@@ -21,7 +21,7 @@ struct Layout {
   void each_state(Visit visit) const {
     visit(StateSpec{"step", StateSpec::scalar, DType::float32}, Slot{Slot::kStep});
     for (int p = 1; p < kPlanes; ++p) {
-      if ((stored >> p & 1) == 0) continue;
+      if (((stored & ~scratch) >> p & 1) == 0) continue;
       visit(field_spec(p), Slot{Slot::kWords, p});
       if (is_blocked(p)) visit(scale_spec(p), Slot{Slot::kExtra, p});
     }
@@ -30,14 +30,20 @@ struct Layout {
     if (settings.record.max_grad_norm_ratio != kUnset) {
       visit(StateSpec{"grad_norm_exp_avg", StateSpec::scalar, DType::float32}, Slot{Slot::kNormAverage});
     }
+    if (settings.matrix && settings.matrix->idle_first_call) {
+      visit(StateSpec{"started", StateSpec::scalar, DType::float32}, Slot{Slot::kStarted});
+    }
+    for (std::size_t i = 0; i < owned.size(); ++i) visit(owned[i], Slot{Slot::kOwned, int(i)});
   }
 
   const Settings& settings;
   const Shape& shape;
   const Shape& whole_shape;
   bool factored;
-  u32 unused;  ///< Planes, as the rule declares them.
-  u32 stored;  ///< Planes that exist.
+  u32 unused;       ///< Planes, as the rule declares them.
+  u32 stored;       ///< Planes that exist.
+  u32 scratch = 0;  ///< Those among them that are no state.
+  std::vector<StateSpec> owned;
   formats::Format formats[kPlanes] = {};
   Extents local, whole, first;
 
@@ -50,5 +56,17 @@ struct Layout {
   [[nodiscard]] StateSpec master_spec() const;
   void place(const Shape& offset, bool by_rows);
 };
+
+/// Gives the predicates that `work` throws a subject.
+template <class Work>
+auto about(const Shape& shape, Work work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    const std::string predicate = error.what();
+    throw Error("a parameter " +
+                (predicate.starts_with("has shape") ? "" : "of shape " + shape.repr() + " ") + predicate);
+  }
+}
 
 }  // namespace schuss

@@ -6,6 +6,7 @@
 #include "recipe/recipe.h"
 #include "recipe/roles.h"
 #include "recipe/selection.h"
+#include "recipe/settings.h"
 
 namespace schuss {
 namespace {
@@ -59,13 +60,31 @@ void multiply(PlannedGroup& group, const CheckedRecipe& recipe, std::optional<do
   group.labels[label] = *product;
 }
 
-void resolve_options(PlannedGroup& group, const CheckedRecipe& recipe) {
-  Options stated = recipe.options;
+/// The parameter's form if a matrix rule gets it, and else nothing.
+std::optional<MatrixForm> form_under(const std::vector<std::size_t>& entries, const CheckedRecipe& recipe,
+                                     MatrixForm form) {
+  bool gets_it = recipe.fallback && form != MatrixForm::none;
+  for (const std::size_t position : entries) {
+    const Options& options = recipe.entries[position].options;
+    if (options.find("rule") != nullptr) gets_it = names_matrix_rule(options);
+  }
+  return gets_it ? std::optional(form) : std::nullopt;
+}
+
+void resolve_options(PlannedGroup& group, const CheckedRecipe& recipe, std::optional<MatrixForm> form) {
+  Options stated = form ? recipe.options : recipe.fallback.value_or(recipe.options);
   std::vector<std::string> tags;
   for (const std::size_t position : group.entries) {
     stated = overlaid(std::move(stated), recipe.entries[position].options);
     add_tags(tags, recipe.entries[position].tags);
   }
+  const auto unless_stated = [&](std::string_view key, bool value) {
+    if (stated[key].is_none()) stated[key] = value;
+  };
+  if (form == MatrixForm::transposed) unless_stated("transposed", true);
+  if (form == MatrixForm::kernel || form == MatrixForm::stack)
+    unless_stated("flatten", form == MatrixForm::kernel);
+  if (const Settings settings(stated); settings.lacks_rank()) settings.ask_for_rank();
   group.options = {{"rule", rule_of(stated)}};
   // An engine option that the top-level rule's name implies, as adam8bit does, holds for all groups.
   for (const auto& [key, value] : rule_defaults(rule_of(recipe.options))) {
@@ -146,7 +165,8 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
   Selection selection(checked, parameters, predicates);
 
   std::vector<PlannedGroup> groups;
-  std::map<std::vector<std::size_t>, std::size_t> group_by_entries;
+  std::vector<std::optional<MatrixForm>> forms;
+  std::map<std::pair<std::vector<std::size_t>, std::optional<MatrixForm>>, std::size_t> group_by_entries;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (const std::optional<std::size_t>& first = parameters[i].tied_to) {
       result.left_out.push_back({i, "tied to " + parameters[*first].name});
@@ -157,12 +177,20 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
       result.left_out.push_back({i, "frozen"});
       continue;
     }
-    const auto [found, is_new] = group_by_entries.try_emplace(entries, groups.size());
-    if (is_new) groups.push_back({.entries = entries});
+    const auto form = form_under(entries, checked, matrix_form(parameters[i], result.roles[i]));
+    const auto [found, is_new] = group_by_entries.try_emplace({entries, form}, groups.size());
+    if (is_new) {
+      groups.push_back({.entries = entries});
+      forms.push_back(form);
+    }
     groups[found->second].members.push_back(i);
   }
   if (groups.empty()) throw Error("The model has no trainable parameter. Unfreeze at least one.");
   result.warnings = selection.warnings();
+  if (checked.fallback && std::ranges::count(forms, std::optional<MatrixForm>()) == std::ssize(forms)) {
+    result.warnings.push_back("No parameter gets the rule '" + rule_of(checked.options) +
+                              "', which is for the matrices of hidden layers. Give it some in 'groups'.");
+  }
 
   for (PlannedGroup& group : groups) {
     if (const Entry* entry = excluder(group, checked)) {
@@ -173,7 +201,7 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
     }
     in_context(group, checked, parameters, [&] {
       check_objections(group, checked);
-      resolve_options(group, checked);
+      resolve_options(group, checked, forms[&group - groups.data()]);
     });
     result.groups.push_back(std::move(group));
   }

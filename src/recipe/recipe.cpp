@@ -15,7 +15,7 @@ constexpr std::size_t kMaxEntries = 10'000;
 /// DeepSpeed's limit on the elements of one expert group.
 constexpr std::int64_t kExpertCap = 178'956'971;
 
-constexpr std::string_view kRecipeKeys[] = {"groups", "strict", "moe_groups"};
+constexpr std::string_view kRecipeKeys[] = {"groups", "fallback", "strict", "moe_groups"};
 
 std::string read_rule(std::string_view key, const Value& value) {
   const Names rules = rule_names();
@@ -48,15 +48,17 @@ void set_total_steps(Dict& data, std::int64_t steps) {
       }
     }
   };
+  const auto set_below = [&](Value& value) {
+    if (value.get_if<Dict>() == nullptr) return;
+    Dict options = *value.get_if<Dict>();
+    set(options, false);
+    value = std::move(options);
+  };
   set(data, true);
+  if (data.find("fallback") != nullptr) set_below(data["fallback"]);
   if (data.find("groups") == nullptr) return;
   List entries = as_list(data["groups"]);
-  for (Value& entry : entries) {
-    if (entry.get_if<Dict>() == nullptr) continue;
-    Dict options = *entry.get_if<Dict>();
-    set(options, false);
-    entry = std::move(options);
-  }
+  std::ranges::for_each(entries, set_below);
   data["groups"] = std::move(entries);
 }
 
@@ -117,6 +119,12 @@ class RecipeChecker {
     recipe_.options = checked_options(options_in(fields, known));
     for (const auto& [key, value] : recipe_.options) fields.keep(key, value);
     by_rule_[rule] = recipe_.options;
+    if (names_matrix_rule(recipe_.options)) {
+      const Dict stated = read_fallback(fields.has("fallback") ? *fields.find("fallback") : Dict());
+      if (fields.has("fallback")) fields.keep("fallback", stated);
+    } else if (fields.has("fallback")) {
+      fields.refuse("has a 'fallback', but its rule '" + rule + "' takes every parameter. Leave it out.");
+    }
 
     recipe_.strict = fields.flag("strict", true);
     if (const Value* cap = fields.find("moe_groups"); cap && !is_flag(*cap)) {
@@ -147,6 +155,26 @@ class RecipeChecker {
       if (contains(keys, key)) options[key] = is_schedule ? checked_schedule(fields.name(key), value) : value;
     }
     return options;
+  }
+
+  Dict read_fallback(const Value& value) {
+    Fields fields("fallback", value);
+    const std::string rule = fields.has("rule") ? read_rule("fallback.rule", *fields.find("rule")) : "adamw";
+    fields.allow_only(Names{"rule"} + option_names(rule));
+    const Options stated = options_in(fields, option_names(rule));
+    Options options = overlaid(recipe_.options, {{"rule", rule}});
+    if (names_matrix_rule(options))
+      fields.refuse("has the matrix rule '" + rule + "'. Choose a pointwise one.");
+    if (options["lr"].is_none()) options.erase("lr");
+    options.update(stated);
+    try {
+      options = checked_options(options);
+    } catch (const Error& error) {
+      throw Error(std::string("In 'fallback': ") + error.what());
+    }
+    for (const auto& entry : fields.given()) fields.keep(entry.first, options.at(entry.first));
+    recipe_.fallback = by_rule_[rule] = options;
+    return fields.checked();
   }
 
   Dict read_entry(const std::string& name, const Value& value) {
@@ -209,6 +237,10 @@ class RecipeChecker {
 }  // namespace
 
 const std::string& rule_of(const Options& options) { return *options.at("rule").get_if<std::string>(); }
+
+bool names_matrix_rule(const Options& options) {
+  return find_rule(options.at("rule")).rule->matrix != nullptr;
+}
 
 Options overlaid(Options options, const Options& changes) {
   if (const Value* rule = changes.find("rule"); rule != nullptr && *rule != options.at("rule")) {

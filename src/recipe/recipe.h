@@ -28,6 +28,8 @@ struct Entry {
 struct CheckedRecipe {
   Dict data;
   Options options;
+  /// Under a matrix rule at the top level, the options of the parameters that it does not suit.
+  std::optional<Options> fallback;
   std::vector<Entry> entries;
   std::vector<std::string> tags;  ///< All that entries give.
   bool strict = true;
@@ -39,6 +41,9 @@ Options overlaid(Options options, const Options& changes);
 
 /// The name under "rule" in checked options.
 const std::string& rule_of(const Options& options);
+
+/// Whether checked options name a matrix rule.
+bool names_matrix_rule(const Options& options);
 
 /// Adds those of `tags` that `all` lacks.
 void add_tags(std::vector<std::string>& all, const std::vector<std::string>& tags);

@@ -84,6 +84,22 @@ std::vector<Role> roles_of(std::span<const ParameterInfo> parameters) {
   return roles;
 }
 
+MatrixForm matrix_form(const ParameterInfo& parameter, Role role) {
+  const Shape& shape = parameter.shape;
+  if ((role != Role::matrix && role != Role::expert) || shape.size() < 2) return MatrixForm::none;
+  const auto is_a = [&](std::string_view name) { return class_ends_with(parameter, name); };
+  if (shape.size() == 2) {
+    // Hugging Face's Conv1D is a linear layer that stores its inputs first.
+    return std::min(shape[0], shape[1]) < 2 ? MatrixForm::none
+           : is_a("Conv1D")                 ? MatrixForm::transposed
+                                            : MatrixForm::plain;
+  }
+  if (role == Role::expert) return MatrixForm::stack;
+  // Anything else with more dimensions is likelier a table of positions or a class token.
+  return is_a("_ConvNd") || is_a("Conv1d") || is_a("Conv2d") || is_a("Conv3d") ? MatrixForm::kernel
+                                                                               : MatrixForm::none;
+}
+
 Names components(std::string_view name) {
   Names parts;
   for (std::size_t dot = 0; dot != std::string_view::npos; name.remove_prefix(dot + 1)) {

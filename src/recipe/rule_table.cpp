@@ -20,33 +20,54 @@ RuleInfo describe_rule(int id) {
       .name = Rule::kName,
       .lr = Rule::kLr,
       .weight_decay = Rule::kWeightDecay,
-      .fields = Rule::kFields,
+      .fields = {std::begin(Rule::kFields), std::end(Rule::kFields)},
       .counters = until_null(Rule::kCounters),
       .lines = until_null(Rule::kLines),
       .metric_name = Rule::kMetric,
-      .read =
-          [](OptionReader& reader) {
-            Own options;
-            options.describe(reader);
-            if (const char* conflict = Rule::conflict(options)) throw Error(conflict);
-            RuleOptions opaque = {};
-            opaque.set(options);
-            return opaque;
-          },
       .excuse = [](const RuleOptions& o, int pass) { return Rule::excuse(o.get<Own>(), pass); },
       .sets_rate = [](const RuleOptions& o) { return Rule::sets_rate(o.get<Own>()); },
       .unused = [](const RuleOptions& o, bool factored) { return Rule::unused(o.get<Own>(), factored); },
       .metric = Rule::metric};
-  for (const rules::Field& field : info.fields)
-    info.scale_names.push_back(std::string(field.name) + "_scale");
+  if constexpr (Rule::kName != nullptr) {
+    info.read = [](OptionReader& reader) {
+      Own options;
+      options.describe(reader);
+      if (const char* conflict = Rule::conflict(options)) throw Error(conflict);
+      RuleOptions opaque = {};
+      opaque.set(options);
+      return opaque;
+    };
+  }
   Rule::Passes::each([&]<class Pass>(Pass, int) { info.passes.push_back(Pass::kAccess); });
   return info;
+}
+
+RuleInfo describe_matrix_rule(RuleInfo sweeps, const matrix::Entry& entry) {
+  sweeps.name = entry.name;
+  sweeps.lr = entry.lr;
+  sweeps.weight_decay = entry.weight_decay;
+  sweeps.matrix = &entry;
+  if (entry.momentum != nullptr) sweeps.fields[0].name = entry.momentum;
+  return sweeps;
 }
 
 const std::vector<RuleInfo>& rule_infos() {
   static const std::vector<RuleInfo> infos = [] {
     std::vector<RuleInfo> all;
-    rules::All::each([&]<class Rule>(Rule, int id) { all.push_back(describe_rule<Rule>(id)); });
+    rules::All::each([&]<class Rule>(Rule, int id) {
+      if constexpr (Rule::kName != nullptr) {
+        all.push_back(describe_rule<Rule>(id));
+      } else {
+        for (const matrix::Entry& entry : matrix::entries()) {
+          if ((entry.lr == kUnset) != std::is_same_v<Rule, rules::Matrix<true>>) continue;
+          all.push_back(describe_matrix_rule(describe_rule<Rule>(id), entry));
+        }
+      }
+    });
+    for (RuleInfo& info : all) {
+      for (const rules::Field& field : info.fields)
+        info.scale_names.push_back(std::string(field.name) + "_scale");
+    }
     return all;
   }();
   return infos;

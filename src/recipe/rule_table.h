@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "decide/tables.h"
+#include "matrix/rule.h"
 #include "options/option_reader.h"
 
 namespace schuss {
@@ -17,7 +18,7 @@ struct RuleInfo {
   int id;  ///< Its position in rules::All.
   const char* name;
   double lr, weight_decay;
-  std::span<const rules::Field> fields;
+  std::vector<rules::Field> fields;
   std::vector<std::string> scale_names;  ///< Of each field's block scales.
   std::span<const char*const> counters, lines;
   std::vector<rules::Access> passes;
@@ -29,6 +30,9 @@ struct RuleInfo {
   bool (*sets_rate)(const RuleOptions&);
   u32 (*unused)(const RuleOptions&, bool factored);
   double (*metric)(const double* sums);
+
+  /// For a matrix rule, which reads its own options. The rest then describes its sweeps.
+  const matrix::Entry* matrix = nullptr;
 };
 
 /// A name for a rule with other defaults.

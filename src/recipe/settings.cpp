@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "recipe/schedule.h"
 
@@ -75,8 +76,19 @@ Value read_fixed_fields(const Value& value, const NamedRule& rule) {
   return keys;
 }
 
-void describe_rule(OptionReader& option, const RuleInfo& rule, GroupRecord& record) {
-  record.rule = rule.id;
+void read_matrix_rule(OptionReader& option, Settings& s) {
+  s.matrix = s.rule->matrix->make(option);
+  s.record.options.set(s.matrix->sweeps);
+  if (s.matrix->only_pointwise.empty()) return;
+  const Options pointwise = std::exchange(s.matrix, nullptr)->only_pointwise;
+  OptionReader reader(pointwise, pointwise);
+  s.rule = find_rule(pointwise.at("rule")).rule;
+  s.record.options = s.rule->read(reader);
+}
+
+void describe_rule(OptionReader& option, Settings& s) {
+  const RuleInfo& rule = *s.rule;
+  GroupRecord& record = s.record;
   record.lr.value = rule.lr;
   record.weight_decay = rule.weight_decay;
   if (rule.lr == kUnset) {
@@ -85,7 +97,12 @@ void describe_rule(OptionReader& option, const RuleInfo& rule, GroupRecord& reco
     option.number("lr", record.lr.value, Bound::kNonNegative);
   }
   option.number("weight_decay", record.weight_decay, Bound::kNonNegative);
-  record.options = rule.read(option);
+  if (rule.matrix != nullptr) {
+    read_matrix_rule(option, s);
+  } else {
+    record.options = rule.read(option);
+  }
+  record.rule = s.rule->id;
 }
 
 void describe_engine(OptionReader& option, Settings& s) {
@@ -148,7 +165,26 @@ double default_norm_beta(const Options& options, const NamedRule& rule) {
   return beta;
 }
 
+void check_matrix_rules(std::span<const Settings* const> groups, bool capturable) {
+  const Settings* unprojected = nullptr;
+  bool projects = false;
+  for (const Settings* group : groups) {
+    if (group->matrix && capturable) {
+      throw Error("the rule '" + std::string(group->named->name) +
+                  "' cannot be captured in a CUDA graph. Leave 'capturable' out.");
+    }
+    if (group->lacks_rank()) unprojected = group;
+    projects |= group->matrix && group->rule->matrix->inner != nullptr;
+  }
+  if (unprojected != nullptr && !projects) unprojected->ask_for_rank();
+}
+
 }  // namespace
+
+void Settings::ask_for_rank() const {
+  throw Error("the rule '" + std::string(named->name) +
+              "' has no 'rank', so it would project nothing. Give the matrices one, such as 128.");
+}
 
 void SharedSettings::describe(OptionReader& option) {
   option.custom("skip_nonfinite", [&](const Value& value) {
@@ -179,7 +215,7 @@ Settings::Settings(const Options& options, Dict* values)
     : named(&find_rule(options.at("rule"))), rule(named->rule) {
   check_keys(options, *named);
   OptionReader option(options, named->preset, values);
-  describe_rule(option, *rule, record);
+  describe_rule(option, *this);
   describe_engine(option, *this);
 
   if (rule->sets_rate(record.options)) {
@@ -216,6 +252,7 @@ SharedSettings shared_settings(std::span<const Settings* const> groups) {
   OptionReader option(stated, none);
   SharedSettings shared;
   shared.describe(option);
+  check_matrix_rules(groups, shared.capturable);
   return shared;
 }
 
@@ -225,8 +262,9 @@ const Options& rule_defaults(std::string_view rule) {
     for (const NamedRule& named : named_rules()) {
       Options& values = all.emplace_back();
       OptionReader option(named.preset, named.preset, &values);
-      GroupRecord record;
-      describe_rule(option, *named.rule, record);
+      Settings settings;
+      settings.rule = named.rule;
+      describe_rule(option, settings);
       for (const auto& [key, value] : named.preset) {
         if (values.find(key) == nullptr) values[key] = value;
       }

@@ -43,8 +43,13 @@ struct Settings {
     return record.max_grad_norm != kUnset || record.max_grad_norm_ratio != kUnset;
   }
 
+  /// GaLore without a rank is its inner rule. That suits some groups of an optimizer, but not all.
+  [[nodiscard]] bool lacks_rank() const { return rule != named->rule; }
+  [[noreturn]] void ask_for_rank() const;
+
   const NamedRule* named = nullptr;
   const RuleInfo* rule = nullptr;
+  std::shared_ptr<const matrix::Rule> matrix;
   GroupRecord record;
   std::vector<ScheduleNode> schedules[3];
   Master master = kAuto;

@@ -11,7 +11,8 @@ namespace schuss::rules {
 ///   p <- p - lr (m / c1) / (sqrt(v / c2) + eps)        c = 1 - b^t
 ///
 /// AMSGrad puts the largest v so far in v's place. `eps_before_correction` adds eps to sqrt(v) instead, as
-/// the Cerebras optimizers do, so that it weighs more in early steps.
+/// the Cerebras optimizers do, so that it weighs more in early steps. `decay_after_update` decays the updated
+/// weight, as GaLore does.
 struct Adam : Rule {
   static constexpr const char* kName = "adam";
   static constexpr Field kFields[] = {{"exp_avg", Field::kSigned},
@@ -22,7 +23,7 @@ struct Adam : Rule {
     double betas[2] = {0.9, 0.999};
     double eps = 1e-8;
     bool amsgrad = false, decoupled_weight_decay = false;
-    bool bias_correction = true, eps_before_correction = false;
+    bool bias_correction = true, eps_before_correction = false, decay_after_update = false;
 
     void describe(auto& option) {
       option.pair("betas", betas, Bound::kBelowOne);
@@ -31,8 +32,15 @@ struct Adam : Rule {
       option.flag("decoupled_weight_decay", decoupled_weight_decay);
       option.flag("bias_correction", bias_correction);
       option.flag("eps_before_correction", eps_before_correction);
+      option.flag("decay_after_update", decay_after_update);
     }
   };
+
+  static const char* conflict(const Options& o) {
+    const bool idle = o.decay_after_update && !o.decoupled_weight_decay;
+    return idle ? "'decay_after_update' moves the decoupled decay. Set 'decoupled_weight_decay' as well."
+                : nullptr;
+  }
 
   static u32 unused(const Options& o, bool /*factored*/) { return o.amsgrad ? 0 : kField2; }
 
@@ -49,7 +57,7 @@ struct Adam : Rule {
             .second = Average::of(o.betas[1]),
             .decay = o.decoupled_weight_decay ? decay_factor(step) : 1.0F,
             .l2 = o.decoupled_weight_decay ? 0.0F : float(step.weight_decay),
-            .rate = float(step.lr * root_c2 / c1),
+            .rate = float(step.lr * root_c2 / c1 * (o.decay_after_update ? decay_factor(step) : 1)),
             .eps = float(o.eps_before_correction ? o.eps : o.eps * root_c2),
             .amsgrad = o.amsgrad};
   }

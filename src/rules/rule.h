@@ -19,8 +19,9 @@ constexpr u32 kField2 = 8;
 
 /// State with one value per element. It starts as zeros.
 struct Field {
-  /// Weight-like state stays in fp32 whatever `state_dtype` says.
-  enum Kind : u8 { kSigned, kNonNegative, kWeightLike };
+  /// Weight-like state stays in fp32 whatever `state_dtype` says. Scratch is fp32 too, and lasts for one
+  /// step.
+  enum Kind : u8 { kSigned, kNonNegative, kWeightLike, kScratch };
   const char* name;
   Kind kind;
 };

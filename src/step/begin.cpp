@@ -183,7 +183,7 @@ void Optimizer::Engine::distribute(StepTables& tables, std::span<const Group> gr
     for (const Bound& tensor : binding_.tensors) {
       if (tensor.device != p.device()) continue;
       member_of_id_[tensor.record.id] = std::ssize(members_);
-      members_.push_back({index, i32(records.size()), tensor.kind});
+      members_.push_back({index, i32(records.size()), tensor.kind, tensor.matrix});
       records.push_back(tensor.record);
       if (prepared[tensor.kind]) continue;
       prepared[tensor.kind] = true;
@@ -217,6 +217,15 @@ void Optimizer::Engine::begin(std::span<const Group> groups, std::span<const Par
         "the parts of a step must start with a first one, and all have the same groups and "
         "'parameter_count'. Change those between steps only.");
   }
+  for (const Parameter& p : parameters) {
+    if (!groups_[p.group]->matrix || !takes_part(request, p)) continue;
+    if (inputs.algebra == nullptr) {
+      throw Error("the rule '" + std::string(groups_[p.group]->named->name) +
+                  "' multiplies matrices. Pass a LinearAlgebra in the step's inputs.");
+    }
+    // An owner has to learn whether any rank has a gradient.
+    step.measured |= p.sharded_over != 0;
+  }
   choose_partitions(request, inputs);
   const bool capturing = check_capture();
   bind(request, allocator_, !capturing, binding_);
@@ -225,6 +234,8 @@ void Optimizer::Engine::begin(std::span<const Group> groups, std::span<const Par
   for (const Kind& kind : binding_.kinds) sweeps_.push_back(kind.sweeps(inputs.operation, step.metrics));
   axes_.assign(inputs.axes.begin(), inputs.axes.end());
   norm_group_ = inputs.norm_group;
+  algebra_ = inputs.algebra;
+  threads_ = inputs.threads;
   step.totalled = step.measured && (active_.size() > 1 || norm_group_ != nullptr);
   step_ = step;
   share_ledger(active_);

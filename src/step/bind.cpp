@@ -69,11 +69,20 @@ void check_overlap(const BindRequest& request) {
   }
 }
 
-void attach(TensorRecord& record, Slot slot, void* data) {
+bool is_owned(const Parameter& p) { return p.courier == nullptr || p.owner == p.courier->rank(); }
+
+void attach(TensorRecord& record, BoundMatrix* matrix, Slot slot, const TensorView& state) {
+  void* data = state.data;
   auto* floats = static_cast<float*>(data);
   switch (slot.kind) {
     case Slot::kStep:
       record.step = floats;
+      break;
+    case Slot::kStarted:
+      record.started = floats;
+      break;
+    case Slot::kOwned:
+      matrix->state[slot.index] = state;
       break;
     case Slot::kNormAverage:
       record.norm_average = floats;
@@ -105,11 +114,12 @@ void check_state(const BindRequest& request, const Parameter& p, const StateSpec
 
 /// Attaches the state that exists, and says whether that is all of it.
 bool find_state(const BindRequest& request, const Parameter& p, const Layout& layout, Allocator& allocator,
-                TensorRecord& record) {
+                TensorRecord& record, BoundMatrix* matrix) {
   bool complete = true;
   int moments = 0;
   int found_moments = 0;
   layout.each_state([&](const StateSpec& spec, Slot slot) {
+    if (spec.owned && !is_owned(p)) return;
     const std::optional<TensorView> state = allocator.find(record.id, spec.name);
     const int moment = slot.kind == Slot::kWords || slot.kind == Slot::kLine ? 1 : 0;
     moments += moment;
@@ -117,7 +127,7 @@ bool find_state(const BindRequest& request, const Parameter& p, const Layout& la
     if (!state) return;
     found_moments += moment;
     check_state(request, p, spec, *state);
-    attach(record, slot, state->data);
+    attach(record, matrix, slot, *state);
   });
   record.restart = moments > 0 && found_moments == 0;
   return complete;
@@ -149,6 +159,11 @@ void check_parameters(const BindRequest& request) {
     if (u64(p.sharded_over) >> request.axes != 0 || (p.sharded_over != 0 && p.shard == nullptr)) {
       refuse(request, p, "is marked as sharded. Give its shard, and each of its axes in the step's inputs.");
     }
+    if (request.groups[p.group]->matrix &&
+        (p.courier != nullptr ? p.owner < 0 || p.owner >= p.courier->size() : p.sharded_over != 0)) {
+      refuse(request, p,
+             "is shared between ranks under a matrix rule. Give it a courier, and an owner among its ranks.");
+    }
     if (!has_memory(p.weight)) refuse(request, p, "has no memory behind it. Materialise it before the step.");
     if (p.grad) check_grad(request, p, *p.grad);
   }
@@ -158,6 +173,7 @@ void check_parameters(const BindRequest& request) {
 void bind(const BindRequest& request, Allocator& allocator, bool may_create, Binding& out) {
   out.tensors.clear();
   out.kinds.clear();
+  out.matrices.clear();
   std::vector<std::pair<const Parameter*, std::size_t>> incomplete;
   for (const Parameter& p : request.parameters) {
     if (!takes_part(request, p)) continue;
@@ -175,30 +191,37 @@ void bind(const BindRequest& request, Allocator& allocator, bool may_create, Bin
                            .sharded_over = p.sharded_over,
                            .has_grad = p.grad.has_value(),
                            .counted = p.counted};
-    if (!find_state(request, p, layout, allocator, record)) {
+    BoundMatrix* matrix = nullptr;
+    if (layout.settings.matrix) {
+      matrix = &out.matrices.emplace_back(BoundMatrix{layout.shape, layout.whole_shape, p.courier, p.owner,
+                                                      is_owned(p), p.sharded_over != 0,
+                                                      std::vector<TensorView>(layout.owned.size())});
+    }
+    if (!find_state(request, p, layout, allocator, record, matrix)) {
       if (!may_create) refuse(request, p, "has no state yet. Run one step before capturing a CUDA graph.");
       incomplete.emplace_back(&p, out.tensors.size());
     }
     const Kind kind = Kind::of(layout, p.grad ? p.grad->dtype : p.weight.dtype);
     const std::size_t position = std::ranges::find(out.kinds, kind) - out.kinds.begin();
     if (position == out.kinds.size()) out.kinds.push_back(kind);
-    out.tensors.push_back({record, p.weight.device, position});
+    out.tensors.push_back({record, p.weight.device, position, matrix});
   }
   for (const auto& entry : incomplete) {
     const Parameter& p = *entry.first;
     TensorRecord& record = out.tensors[entry.second].record;
     layout_of(request, p).each_state([&](const StateSpec& spec, Slot slot) {
-      if (allocator.find(record.id, spec.name)) return;
+      if ((spec.owned && !is_owned(p)) || allocator.find(record.id, spec.name)) return;
       const TensorView state = allocator.create(record.id, spec, p.weight.device);
       check_state(request, p, spec, state);
-      attach(record, slot, state.data);
+      attach(record, out.tensors[entry.second].matrix, slot, state);
     });
   }
 }
 
 Kind Kind::of(const Layout& layout, DType grad) {
   static_assert(int(DType::bfloat16) == formats::kBf16 && int(DType::float16) == formats::kFp16);
-  Kind kind = {layout.settings.rule, layout.unused, layout.stored, layout.factored, formats::Format(grad)};
+  Kind kind = {layout.settings.rule, layout.unused,   layout.stored,
+               layout.scratch,       layout.factored, formats::Format(grad)};
   std::ranges::copy(layout.formats, kind.planes);
   return kind;
 }
@@ -228,7 +251,7 @@ Sweeps Kind::sweeps(std::string_view operation, bool metrics) const {
     return all;
   }
   // Metrics describe values before the update, so a plane is summarised by the pass that first writes it.
-  u32 left = stored;
+  u32 left = stored & ~scratch;
   for (Variant& v : all) {
     v.summarise = (&v == &all.back() ? v.reads : v.writes) & left;
     left &= ~v.summarise;

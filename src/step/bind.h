@@ -1,6 +1,7 @@
 /// From the caller's parameters to checked records.
 #pragma once
 
+#include <deque>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,7 +18,7 @@ using Sweeps = std::vector<Variant>;
 /// What is the same for tensors that share their kernels.
 struct Kind {
   const RuleInfo* rule;
-  u32 unused, stored;
+  u32 unused, stored, scratch;
   bool factored;
   formats::Format grad;
   formats::Format planes[kPlanes];
@@ -29,16 +30,27 @@ struct Kind {
   [[nodiscard]] Sweeps sweeps(std::string_view operation, bool metrics) const;
 };
 
+/// What a parameter of a matrix rule has beyond its record.
+struct BoundMatrix {
+  Shape local, whole;
+  Courier* courier;
+  int owner;
+  bool owned, sharded;
+  std::vector<TensorView> state;  ///< The owned state, if this is the owner.
+};
+
 /// A parameter that takes part in the step.
 struct Bound {
   TensorRecord record;
   Device device;
   std::size_t kind;
+  BoundMatrix* matrix;
 };
 
 struct Binding {
   std::vector<Bound> tensors;
   std::vector<Kind> kinds;
+  std::deque<BoundMatrix> matrices;
 };
 
 struct BindRequest {

@@ -69,8 +69,10 @@ void with_master_codec(const TensorView& master, const Shape& shape, Visit visit
 
 void convert_field(const Options& options, std::string_view name, const StoredField& from,
                    const StoredField& to) {
-  const std::span<const rules::Field> fields = find_rule(options.at("rule")).rule->fields;
-  const auto field = std::ranges::find_if(fields, [&](const rules::Field& f) { return f.name == name; });
+  const RuleInfo* rule = find_rule(options.at("rule")).rule;
+  if (rule->matrix != nullptr && rule->matrix->inner != nullptr) rule = find_rule(rule->matrix->inner).rule;
+  const std::span<const rules::Field> fields = rule->fields;
+  const auto field = std::ranges::find(fields, matrix::without_part(name), &rules::Field::name);
   if (field == fields.end()) throw Error("the rule has no state '" + std::string(name) + "' to convert.");
   const Shape& shape = from.values.shape;
   const i64 columns = shape.empty() ? 1 : shape[shape.size() - 1];

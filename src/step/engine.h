@@ -1,5 +1,5 @@
-/// The inside of an Optimizer. begin.cpp sets a step up, stages.cpp runs it, metrics.cpp reports on it, and
-/// progress.cpp saves what outlives it.
+/// The inside of an Optimizer. begin.cpp sets a step up, stages.cpp and matrices.cpp run it, metrics.cpp
+/// reports on it, and progress.cpp saves what outlives it.
 #pragma once
 
 #include <deque>
@@ -43,6 +43,7 @@ class Optimizer::Engine {
     std::size_t partition;  ///< In `active_`.
     i32 record;
     std::size_t kind;
+    const BoundMatrix* matrix;
     bool measured = false, updated = false;
   };
 
@@ -94,7 +95,13 @@ class Optimizer::Engine {
   void add_to_batch(std::vector<Batch>& batches, const Member& member, const Variant& variant,
                     bool line_sums);
   void combine_shards(const std::vector<Batch>& batches);
+  /// Queues for each member the sweep that is `left` from the end of its rule's.
+  void run_sweeps(const std::vector<Member*>& members, std::size_t left);
   void remember_step();
+
+  [[nodiscard]] std::vector<std::vector<Member*>> rounds_of(std::vector<Member*> members) const;
+  void update_round(const std::vector<Member*>& members);
+  void run_matrix_rules(const std::vector<Member*>& members, std::span<const Courier::Parcel> parcels);
 
   Allocator& allocator_;
   std::deque<Partition> partitions_;
@@ -115,6 +122,11 @@ class Optimizer::Engine {
   std::vector<Collective*> axes_;
   Collective* norm_group_ = nullptr;
   int pass_ = 0;
+
+  LinearAlgebra* algebra_ = nullptr;
+  int threads_ = 0;
+  std::unique_ptr<matrix::Workshop> workshop_;
+  std::optional<std::string> failure_;
 
   i64 attempts_ = 0;
   bool scale_started_ = false;

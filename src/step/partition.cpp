@@ -194,14 +194,19 @@ void Partition::set_totals(const Totals& totals) {
   backend_->upload(&workspace().report()->totals, &totals, sizeof totals);
 }
 
+std::vector<TensorStep> Partition::tensor_steps() {
+  std::vector<TensorStep> steps(workspaces_[0].ids);
+  backend_->download(steps.data(), workspaces_[0].tensor_steps(), std::span(steps).size_bytes());
+  return steps;
+}
+
 Results Partition::results() {
   const Workspace& work = workspaces_[0];
   Results r = {.groups = std::vector<GroupStep>(work.groups),
-               .tensors = std::vector<TensorStep>(work.ids),
+               .tensors = tensor_steps(),
                .sums = std::vector<double>(column::kCount * work.ids)};
   backend_->download(&r.report, work.report(), sizeof r.report);
   backend_->download(r.groups.data(), work.group_steps(), std::span(r.groups).size_bytes());
-  backend_->download(r.tensors.data(), work.tensor_steps(), std::span(r.tensors).size_bytes());
   backend_->download(r.sums.data(), work.sums(), std::span(r.sums).size_bytes());
   return r;
 }

@@ -51,6 +51,8 @@ class Partition {
   /// Starts a step over `records`, and drops whatever an abandoned one left queued.
   void begin(const StepTables& tables, std::vector<TensorRecord> records);
   [[nodiscard]] const std::vector<TensorRecord>& records() const { return records_; }
+  /// A change reaches the commands that have not been submitted.
+  [[nodiscard]] TensorRecord& record(i32 index) { return records_[index]; }
 
   /// Queues a sweep over these records, and the folding of its sums.
   Jobs sweep(const Variant& variant, std::span<const i32> tensors, bool line_sums);
@@ -67,6 +69,7 @@ class Partition {
   [[nodiscard]] Totals totals();
   void set_totals(const Totals& totals);
   [[nodiscard]] Results results();
+  [[nodiscard]] std::vector<TensorStep> tensor_steps();
   [[nodiscard]] Ledger ledger();
   void set_ledger(const Ledger& ledger);
   [[nodiscard]] std::size_t ledger_groups() const { return ledger_groups_; }

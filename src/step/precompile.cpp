@@ -6,21 +6,20 @@
 
 namespace schuss {
 
-std::vector<std::string> precompile(int architecture, const Options& options, DType weight, DType grad) {
-  const Settings settings(options);
-  const Settings* const groups[] = {&settings};
-  const bool metrics = shared_settings(groups).metrics_every > 0;
-  if (grad > DType::float16)
-    throw Error("gradients must be float32, bfloat16 or float16. Choose one of those.");
+namespace {
 
-  std::vector<Variant> variants;
+void add_variants(const Options& options, DType weight, DType grad, bool metrics,
+                  std::vector<Variant>& variants) {
+  const Settings settings(options);
   const auto add = [&](const Variant& variant) {
     if (std::ranges::find(variants, variant) == variants.end()) variants.push_back(variant);
   };
+  // Which matrices a parameter consists of makes no difference to its sweeps.
+  Settings sweeps = settings;
+  sweeps.matrix = nullptr;
   // Small and large vectors and matrices between them get every format that the options can lead to.
   for (const Shape& shape : {Shape{8}, Shape{1 << 20}, Shape{8, 8}, Shape{1024, 1024}}) {
-    state_specs(options, weight, shape);  // For its message, if the type does not suit the options.
-    const Kind kind = Kind::of(Layout(settings, weight, shape, nullptr), grad);
+    const Kind kind = about(shape, [&] { return Kind::of(Layout(sweeps, weight, shape, nullptr), grad); });
     add(kind.measure(false));
     for (const rules::Access& access : settings.rule->passes)
       std::ranges::for_each(kind.sweeps(access.operation, false), add);
@@ -28,6 +27,20 @@ std::vector<std::string> precompile(int architecture, const Options& options, DT
     add(kind.measure(true));
     std::ranges::for_each(kind.sweeps("step", true), add);
   }
+  if (settings.matrix && !settings.matrix->inner.empty()) {
+    add_variants(settings.matrix->inner, DType::float32, DType::float32, false, variants);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> precompile(int architecture, const Options& options, DType weight, DType grad) {
+  Dict values;
+  const Settings settings(options, &values);
+  if (grad > DType::float16)
+    throw Error("gradients must be float32, bfloat16 or float16. Choose one of those.");
+  std::vector<Variant> variants;
+  add_variants(options, weight, grad, values.at("metrics_every") != Value(0), variants);
   return cache_cuda_kernels(variants, architecture);
 }
 

@@ -104,33 +104,41 @@ void Optimizer::Engine::decide() {
   if (step_.kind != StepRecord::kOperation) remember_step();
 }
 
+void Optimizer::Engine::run_sweeps(const std::vector<Member*>& members, std::size_t left) {
+  std::vector<Batch> batches;
+  for (const Member* member : members) {
+    const Sweeps& sweeps = sweeps_[member->kind];
+    if (sweeps.size() < left) continue;
+    const Variant& variant = sweeps[sweeps.size() - left];
+    const rules::Access& access = binding_.kinds[member->kind].rule->passes[variant.pass];
+    add_to_batch(batches, *member, variant, variant.factored && access.line_sums);
+  }
+  for (Batch& batch : batches)
+    batch.jobs = batch.partition->sweep(batch.variant, batch.records, batch.line_sums);
+  combine_shards(batches);
+  for (const Batch& batch : batches) {
+    if (left == 1 || (batch.variant.sums == 0 && !batch.line_sums)) continue;
+    Launch& launch = batch.partition->stage(Stage::kSettle, batch.jobs);
+    launch.pass = batch.variant.pass;
+    launch.columns = batch.columns;
+    launch.line_sums = batch.line_sums;
+  }
+}
+
 void Optimizer::Engine::update(Ids ids) {
   decide();
-  const std::vector<Member*> members = pending(ids, &Member::updated);
-  std::size_t phases = 0;
-  for (const Sweeps& sweeps : sweeps_) phases = std::max(phases, sweeps.size());
+  std::vector<Member*> pointwise;
+  std::vector<Member*> matrices;
+  for (Member* member : pending(ids, &Member::updated)) {
+    (member->matrix != nullptr ? matrices : pointwise).push_back(member);
+  }
+  // Matrices first: they need working memory, and the first request for it is the likeliest to fail.
+  for (const std::vector<Member*>& round : rounds_of(std::move(matrices))) update_round(round);
 
   // Rules with fewer passes start later, so that all of them finish, and gather their metrics, together.
-  for (std::size_t left = phases; left > 0; --left) {
-    std::vector<Batch> batches;
-    for (const Member* member : members) {
-      const Sweeps& sweeps = sweeps_[member->kind];
-      if (sweeps.size() < left) continue;
-      const Variant& variant = sweeps[sweeps.size() - left];
-      const rules::Access& access = binding_.kinds[member->kind].rule->passes[variant.pass];
-      add_to_batch(batches, *member, variant, variant.factored && access.line_sums);
-    }
-    for (Batch& batch : batches)
-      batch.jobs = batch.partition->sweep(batch.variant, batch.records, batch.line_sums);
-    combine_shards(batches);
-    for (const Batch& batch : batches) {
-      if (left == 1 || (batch.variant.sums == 0 && !batch.line_sums)) continue;
-      Launch& launch = batch.partition->stage(Stage::kSettle, batch.jobs);
-      launch.pass = batch.variant.pass;
-      launch.columns = batch.columns;
-      launch.line_sums = batch.line_sums;
-    }
-  }
+  std::size_t phases = 0;
+  for (const Sweeps& sweeps : sweeps_) phases = std::max(phases, sweeps.size());
+  for (std::size_t left = phases; left > 0; --left) run_sweeps(pointwise, left);
 }
 
 void Optimizer::Engine::submit() {

@@ -103,6 +103,7 @@ TEST_F(Kernels, TheCasesHaveEveryPassOfEveryRuleAndWriteEveryFormat) {
   }
   EXPECT_EQ(written.size(), formats::All::kSize);
   rules::All::each([&]<class Rule>(Rule, int rule) {
+    if (Rule::kName == nullptr) return;
     for (int pass = 0; pass < Rule::Passes::kSize; ++pass)
       EXPECT_TRUE(passes.contains({rule, pass})) << "Add " << Rule::kName << " to cases.h.";
   });

@@ -1,0 +1,83 @@
+#include <cmath>
+#include <random>
+
+#include "matrix/rule.h"
+
+namespace schuss::matrix {
+namespace {
+
+using rules::Bound;
+using enum LinearAlgebra::Operation;
+
+/// Dion (Ahn et al., arXiv:2504.05295): one step of a power iteration, with error feedback. B is the
+/// momentum, transposed if it is wider than tall.
+///
+///   B <- B + g        P = qr(B Q)        R = B' P        B <- B - (1 - mu) P R'
+///   Q <- R, with each column divided by its norm + epsilon        change = -sqrt(m / n) P Q'
+class Dion final : public Rule {
+ public:
+  explicit Dion(OptionReader& option) : Rule(option, false) {
+    refuse_narrow_state(option);
+    option.number("mu", mu_, Bound::kUpToOne);
+    option.number("epsilon", epsilon_, Bound::kPositive);
+    option.number("rank_fraction", rank_fraction_, Bound::kPositive);
+    option.count("rank_multiple_of", rank_multiple_, {.low = 1, .high = 0x1p31});
+    if (rank_fraction_ > 1) throw Error("'rank_fraction' is a share of the full rank. Set it to 1 or less.");
+  }
+
+ private:
+  [[nodiscard]] i64 rank(const Shape& matrix) const {
+    const i64 side = lesser(matrix[0], matrix[1]);
+    const auto multiples = i64(std::ceil(rank_fraction_ * double(side) / double(rank_multiple_)));
+    return lesser(side, rank_multiple_ * greater<i64>(1, multiples));
+  }
+
+  [[nodiscard]] std::vector<StateSpec> state(const Shape& matrix) const override {
+    return {floats("momentum", matrix), floats("Q", {lesser(matrix[0], matrix[1]), rank(matrix)})};
+  }
+
+  [[nodiscard]] double work(const Shape& matrix) const override {
+    return 12.0 * double(matrix.elements()) * double(rank(matrix));
+  }
+
+  static void draw(Workshop& shop, const View& q, i64 seed) {
+    std::mt19937_64 generator(seed);
+    std::normal_distribution<double> normal;
+    std::vector<double> values(q.shape.elements());
+    for (double& value : values) value = normal(generator);
+    shop.copy(q, shop.upload(std::move(values), q.shape));
+  }
+
+  void step(Workshop& shop, Turn& turn) const override {
+    const View& x = turn.x;
+    const View& momentum = turn.state["momentum"];
+    const View& q = turn.state["Q"];
+    if (turn.count == 1 && shop.size(q) == 0) draw(shop, q, turn.seed);
+    shop.algebra().mix(momentum, 1, x, 1);
+    // Without a momentum there is no direction, and Q would be lost. What is not finite has no QR factor.
+    const double size = shop.size(momentum);
+    turn.failed = !std::isfinite(size);
+    if (size == 0 || turn.failed) return shop.algebra().fill(x, 0);
+
+    const bool wide = x.rows() < x.columns();
+    const View b = wide ? momentum.t() : momentum;
+    const View p = shop.make({b.rows(), q.columns()});
+    shop.algebra().qr(p, shop.product(b, q));
+    const View r = shop.product(b.t(), p);
+    shop.algebra().multiply(b, 1, p, r.t(), mu_ - 1);
+    const View lengths = shop.norm(r, 0, true);
+    shop.apply(lengths, add, epsilon_);
+    shop.algebra().apply(divide, q, r, lengths);
+    shop.algebra().multiply(wide ? x.t() : x, 0, p, q.t(),
+                            -std::sqrt(double(x.rows()) / double(x.columns())));
+  }
+
+  double mu_ = 0.95, epsilon_ = 1e-8, rank_fraction_ = 1;
+  i64 rank_multiple_ = 1;
+};
+
+}  // namespace
+
+std::shared_ptr<const Rule> make_dion(OptionReader& option) { return std::make_shared<Dion>(option); }
+
+}  // namespace schuss::matrix

@@ -1,0 +1,170 @@
+#include "matrix/orthogonalise.h"
+
+#include <cmath>
+#include <map>
+
+namespace schuss::matrix {
+namespace {
+
+constexpr i64 kMaxSteps = 99;
+
+using Table = std::array<std::array<double, 3>, 5>;
+
+/// Jiacheng You's, which Dion's Muon has.
+constexpr Table kYou = {{{4.0848, -6.8946, 2.9270},
+                         {3.9505, -6.3029, 2.6377},
+                         {3.7418, -5.5913, 2.3037},
+                         {2.8769, -3.1427, 1.2046},
+                         {2.8366, -3.0525, 1.2012}}};
+
+/// Polar Express (Amsel et al., arXiv:2505.16932) as Dion has it, for a matrix with a norm of 1 / kMargin.
+constexpr double kMargin = 1.02;
+constexpr Table kPolarExpress = {{{8.156554525 / kMargin, -22.483292926 / (kMargin * kMargin * kMargin),
+                                   15.878769915 / (kMargin * kMargin * kMargin * kMargin * kMargin)},
+                                  {4.042929935, -2.808917466, 0.500017845},
+                                  {3.891667802, -2.772484153, 0.506064818},
+                                  {3.285753658, -2.368129493, 0.464490242},
+                                  {2.346541326, -1.709782838, 0.423235512}}};
+
+/// out = keep addend + take a b, which is symmetric.
+void symmetric_sum(Workshop& shop, const View& out, double keep, const View& addend, const View& a,
+                   const View& b, double take = 1) {
+  shop.copy(out, addend);
+  shop.multiply_symmetric(out, keep, a, b, take);
+}
+
+}  // namespace
+
+Orthogonaliser::Orthogonaliser(OptionReader& option, const Value& default_coefficients) {
+  read_table(default_coefficients);
+  option.custom(
+      "ns_coefficients", [&](const Value& value) { return read_table(value); }, default_coefficients);
+  i64 steps = 5;
+  option.count("ns_steps", steps, {.low = 0, .high = kMaxSteps});
+  table_.resize(steps, Triple(table_.back()));
+  constexpr std::string_view kTypes[] = {"auto", "fp32", "bf16", "fp16"};
+  option.choice("ns_dtype", type_, kTypes);
+}
+
+Value Orthogonaliser::read_table(const Value& value) {
+  constexpr std::string_view kKey = "ns_coefficients";
+  const auto* list = value.get_if<List>();
+  if (list == nullptr) {
+    constexpr std::string_view kNames[] = {"you", "polar_express"};
+    const int which = read_choice(kKey, value, kNames);
+    const Table& table = which == 0 ? kYou : kPolarExpress;
+    table_.assign(table.begin(), table.end());
+    return std::string(kNames[which]);
+  }
+  const bool is_table =
+      !list->empty() && std::ssize(*list) <= kMaxSteps && list->front().get_if<List>() != nullptr;
+  table_.clear();
+  List clean;
+  for (const Value& row : is_table ? *list : List{value}) {
+    const auto* three = row.get_if<List>();
+    if (three == nullptr || three->size() != 3) {
+      throw Error("'ns_coefficients' has " + row.repr() +
+                  ". Give three numbers, or a list of up to 99 such triples.");
+    }
+    Triple& triple = table_.emplace_back();
+    for (int i = 0; i < 3; ++i) triple[i] = read_number(kKey, (*three)[i]);
+    clean.emplace_back(List(triple.begin(), triple.end()));
+  }
+  return is_table ? Value(clean) : clean[0];
+}
+
+double Orthogonaliser::work(const Shape& matrix) const {
+  const auto side = double(lesser(matrix[0], matrix[1]));
+  return double(table_.size() + 1) * side * (double(matrix.elements()) + 2.5 * side * side);
+}
+
+View Orthogonaliser::plain(Workshop& shop, View x) const {
+  const Shape square = {x.shape[0], x.rows(), x.rows()};
+  const View gram = shop.make(square, x.dtype);
+  const View polynomial = shop.make(square, x.dtype);
+  View next = shop.make(x.shape, x.dtype);
+  for (const auto& [a, b, c] : table_) {
+    shop.multiply_symmetric(gram, 0, x, x.t(), 1);
+    symmetric_sum(shop, polynomial, b, gram, gram, gram, c);
+    shop.copy(next, x);
+    shop.algebra().multiply(next, a, polynomial, x, 1);
+    std::swap(x, next);
+  }
+  return x;
+}
+
+/// The same function, iterated on the small Gram matrix R = X X' (Zhang, Amsel, Chen and Dao, 2026). With
+/// Z = b R + c R R, a step multiplies X by a + Z, and so R by that on both sides; Q collects the factors.
+/// Rounding gives R negative eigenvalues, which every step enlarges, so it is formed afresh after the first
+/// two steps and then after every three.
+View Orthogonaliser::by_gram(Workshop& shop, View x) const {
+  const Shape square = {x.shape[0], x.rows(), x.rows()};
+  const View r = shop.make(square, x.dtype);
+  const View z = shop.make(square, x.dtype);
+  View q = shop.make(square, x.dtype);
+  View spare = shop.make(square, x.dtype);
+  View next = shop.make(x.shape, x.dtype);
+  for (std::size_t first = 0, end = 0; first < table_.size(); first = end) {
+    end = lesser(table_.size(), first + (first == 0 ? 2 : 3));
+    shop.multiply_symmetric(r, 0, x, x.t(), 1);
+    for (std::size_t i = first; i < end; ++i) {
+      const auto [a, b, c] = table_[i];
+      symmetric_sum(shop, z, b, r, r, r, c);
+      if (i == first) {
+        shop.copy(q, z);
+        shop.apply(q.diagonal(), Workshop::Operation::add, a);
+      } else {
+        symmetric_sum(shop, spare, a, q, q, z);
+        std::swap(q, spare);
+      }
+      if (i + 1 == end) break;
+      symmetric_sum(shop, spare, a, r, r, z);
+      symmetric_sum(shop, r, a, spare, z, spare);
+    }
+    shop.algebra().multiply(next, 0, q, x, 1);
+    std::swap(x, next);
+  }
+  return x;
+}
+
+void Orthogonaliser::run(Workshop& shop, std::span<const Part> parts, std::span<const double> factors,
+                         double eps) const {
+  struct Member {
+    View wide;
+    double factor;
+    i64 start;
+  };
+  struct Stack {
+    std::vector<Member> members;
+    i64 count = 0;
+  };
+  std::map<std::pair<i64, i64>, Stack> stacks;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const View wide = parts[i].rows() > parts[i].columns() ? parts[i].t() : View(parts[i]);
+    Stack& stack = stacks[{wide.rows(), wide.columns()}];
+    stack.members.push_back({wide, factors[i], stack.count});
+    stack.count += parts[i].count();
+  }
+  for (const auto& [extents, stack] : stacks) {
+    const auto [rows, columns] = extents;
+    const DType by_option[] = {shop.algebra().fastest_type(stack.members[0].wide.device), DType::float32,
+                               DType::bfloat16, DType::float16};
+    View x = shop.make({stack.count, rows, columns}, by_option[type_]);
+    const auto place = [&](const Member& m) { return x.range(0, m.start, 1).as(m.wide.shape); };
+    for (const Member& member : stack.members) {
+      const View norm = shop.norm(member.wide, 2);
+      shop.apply(norm, Workshop::Operation::maximum, greater(eps, 1e-30));
+      shop.algebra().apply(Workshop::Operation::divide, place(member), member.wide, norm);
+    }
+    // The Gram form has fewer operations unless the matrix is nearly square, but bf16 is too coarse for it.
+    const bool gram = 4 * columns >= 5 * rows && x.dtype != DType::bfloat16;
+    x = gram ? by_gram(shop, std::move(x)) : plain(shop, std::move(x));
+    for (const Member& member : stack.members) {
+      // In fp32, since a 16-bit product would round the factor in.
+      shop.copy(member.wide, place(member));
+      if (member.factor != 1) shop.apply(member.wide, Workshop::Operation::multiply, member.factor);
+    }
+  }
+}
+
+}  // namespace schuss::matrix

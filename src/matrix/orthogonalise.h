@@ -1,0 +1,35 @@
+/// The Newton-Schulz iteration, which moves every singular value of a matrix towards 1.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "matrix/cuts.h"
+#include "matrix/workshop.h"
+
+namespace schuss::matrix {
+
+///   X = D / max(|D|, eps);   for each (a, b, c):   A = X X';   X <- a X + (b A + c A A) X
+class Orthogonaliser {
+ public:
+  /// Reads the options that start with "ns_".
+  Orthogonaliser(OptionReader& option, const Value& default_coefficients);
+
+  /// Replaces each matrix with its result times the part's factor.
+  void run(Workshop& shop, std::span<const Part> parts, std::span<const double> factors, double eps) const;
+  [[nodiscard]] double work(const Shape& matrix) const;
+
+ private:
+  using Triple = std::array<double, 3>;
+  enum Type : u8 { kAuto, kFp32, kBf16, kFp16 };
+
+  Value read_table(const Value& value);
+  View plain(Workshop& shop, View x) const;
+  View by_gram(Workshop& shop, View x) const;
+
+  std::vector<Triple> table_;
+  Type type_ = kAuto;
+};
+
+}  // namespace schuss::matrix

@@ -1,0 +1,92 @@
+#include "matrix/rule.h"
+
+#include <mutex>
+#include <set>
+
+#include "formats/formats.h"
+
+namespace schuss::matrix {
+namespace {
+
+/// Nothing is read through it.
+View outline(const Shape& shape) { return TensorView{.shape = shape}; }
+
+Shape matrix_shape(const Part& part) { return Shape(std::span(part.shape.begin() + 2, part.shape.end())); }
+
+}  // namespace
+
+std::span<const Entry> entries() {
+  static constexpr Entry kEntries[] = {
+      {"muon", 1e-3, 0.1, make_muon, "momentum_buffer"},
+      {"normuon", 0.01, 0.01, make_normuon, "momentum"},
+      {"dion", 0.01, 0.01, make_dion},
+      {"shampoo", 0.01, 0, make_shampoo},
+      {"soap", 3e-3, 0.01, make_soap},
+      {"galore_adamw", 1e-3, 0, make_galore_adamw, nullptr, "adam"},
+      {"galore_adafactor", kUnset, 0, make_galore_adafactor, nullptr, "adafactor"},
+  };
+  return kEntries;
+}
+
+const char* lasting(const std::string& name) {
+  static std::mutex mutex;
+  static std::set<std::string> names;
+  const std::lock_guard lock(mutex);
+  return names.insert(name).first->c_str();
+}
+
+std::string_view without_part(std::string_view name) {
+  return name.starts_with("part") ? name.substr(name.find('_') + 1) : name;
+}
+
+std::vector<StateSpec> Rule::state_of(const Shape& parameter) const {
+  const std::vector<Part> all = parts(outline(parameter));
+  std::vector<StateSpec> specs;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    for (StateSpec spec : state(matrix_shape(all[i]))) {
+      if (all.size() > 1) spec.name = lasting("part" + std::to_string(i) + "_" + spec.name);
+      if (all[i].count() > 1) spec.shape = stacked(all[i].count(), spec.shape);
+      spec.owned = true;
+      specs.push_back(spec);
+    }
+  }
+  return specs;
+}
+
+double Rule::work_of(const Shape& parameter) const {
+  double total = 0;
+  for (const Part& part : parts(outline(parameter))) total += double(part.count()) * work(matrix_shape(part));
+  return total;
+}
+
+bool Rule::take_turns(Workshop& shop, const Turn& parameter, std::span<const TensorView> tensors) const {
+  bool worked = true;
+  u32 number = 0;
+  for (const Part& part : parts(parameter.x)) {
+    const std::vector<StateSpec> specs = state(matrix_shape(part));
+    for (i64 i = 0; i < part.count(); ++i) {
+      Turn turn = parameter;
+      turn.x = part.matrix(i);
+      turn.seed = formats::noise_key(parameter.seed, number++, 0);
+      for (std::size_t k = 0; k < specs.size(); ++k) {
+        const Shape& shape = specs[k].shape;
+        turn.state.entries.emplace_back(specs[k].name, View(tensors[k]).as(shape, i * shape.elements()));
+      }
+      step(shop, turn);
+      worked &= !turn.failed;
+    }
+    tensors = tensors.subspan(specs.size());
+  }
+  return worked;
+}
+
+void Rule::refuse_narrow_state(const OptionReader& option) {
+  const Value* given = option.find("state_dtype");
+  const auto* text = given != nullptr ? given->get_if<std::string>() : nullptr;
+  if (text == nullptr || lowercase(*text) == "fp32") return;
+  throw Error("'state_dtype' is '" + *text +
+              "', but this rule multiplies its state as matrices and keeps it " +
+              "in fp32. Set 'state_dtype' only for the other groups; in a recipe, under 'fallback'.");
+}
+
+}  // namespace schuss::matrix

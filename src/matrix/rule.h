@@ -1,0 +1,89 @@
+/// What a matrix rule is made of. It is handed each whole matrix in fp32, after clipping and momentum, and
+/// leaves in its place the change that a rate of 1 would make. rules/matrix.h has the sweeps on either side.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "matrix/cuts.h"
+#include "matrix/workshop.h"
+#include "rules/matrix.h"
+
+namespace schuss::matrix {
+
+/// One matrix's step.
+struct Turn {
+  View x;
+  State state;
+  i64 count;    ///< Updates of this parameter, this one included.
+  double rate;  ///< Adafactor's, for a rule that has its rate.
+  i64 seed;
+  bool failed = false;  ///< Set it if a decomposition fails.
+};
+
+class Rule {
+ public:
+  Rule(OptionReader& option, bool takes_tensors) : cuts_(option, takes_tensors) {}
+  virtual ~Rule() = default;
+
+  /// A whole parameter's state, which only its owner keeps. Throws as Cuts::parts does.
+  [[nodiscard]] std::vector<StateSpec> state_of(const Shape& parameter) const;
+  /// About how many operations its step takes.
+  [[nodiscard]] double work_of(const Shape& parameter) const;
+  [[nodiscard]] std::vector<Part> parts(const View& parameter) const { return cuts_.parts(parameter); }
+
+  /// Works on the matrices of several parameters at once, before any has its turn.
+  virtual void together(Workshop& /*shop*/, std::span<const Part> /*parts*/) const {}
+  /// Gives each matrix of a parameter its turn. `state` is in the order of `state_of`. Returns whether all
+  /// decompositions worked.
+  bool take_turns(Workshop& shop, const Turn& parameter, std::span<const TensorView> state) const;
+
+  rules::MatrixOptions sweeps;
+  bool has_turns = true;
+  bool idle_first_call = false;  ///< Its first call has a count of 0, and has to leave zeros.
+  /// The pointwise rule that it runs, if any.
+  Options inner;
+  /// If not empty, these options make it this pointwise rule and nothing more.
+  Options only_pointwise;
+
+ protected:
+  [[nodiscard]] virtual std::vector<StateSpec> state(const Shape& /*matrix*/) const { return {}; }
+  [[nodiscard]] virtual double work(const Shape& matrix) const = 0;
+  virtual void step(Workshop& /*shop*/, Turn& /*turn*/) const {}
+
+  static StateSpec floats(const char* name, const Shape& shape) {
+    return {name, StateSpec::other, DType::float32, shape};
+  }
+  /// For a rule whose state is read by matrix products.
+  static void refuse_narrow_state(const OptionReader& option);
+
+ private:
+  Cuts cuts_;
+};
+
+/// A rule as recipes know it.
+struct Entry {
+  const char* name;
+  double lr, weight_decay;  ///< Without an `lr`, it has Adafactor's rate.
+  std::shared_ptr<const Rule> (*make)(OptionReader&);
+  const char* momentum = nullptr;  ///< The name of the state in its first sweep.
+  const char* inner = nullptr;     ///< The pointwise rule that it runs, if its state has formats.
+};
+
+std::span<const Entry> entries();
+
+std::shared_ptr<const Rule> make_muon(OptionReader& option);
+std::shared_ptr<const Rule> make_normuon(OptionReader& option);
+std::shared_ptr<const Rule> make_dion(OptionReader& option);
+std::shared_ptr<const Rule> make_shampoo(OptionReader& option);
+std::shared_ptr<const Rule> make_soap(OptionReader& option);
+std::shared_ptr<const Rule> make_galore_adamw(OptionReader& option);
+std::shared_ptr<const Rule> make_galore_adafactor(OptionReader& option);
+
+/// The name of a state without what tells the parts of 'split_sizes' apart.
+std::string_view without_part(std::string_view name);
+/// A copy that lasts as long as the program, as the name in a StateSpec has to.
+const char* lasting(const std::string& name);
+
+}  // namespace schuss::matrix

@@ -1,0 +1,181 @@
+#include <cmath>
+
+#include "matrix/rule.h"
+#include "options/fields.h"
+
+namespace schuss::matrix {
+namespace {
+
+using rules::bias_correction;
+using rules::Bound;
+using enum LinearAlgebra::Operation;
+
+/// Shampoo (Gupta et al., arXiv:1802.09568), as Distributed Shampoo (Shi et al., arXiv:2309.06497) has it.
+/// Small dimensions are merged, and large ones cut into blocks. For each dimension of a block with k of them:
+///
+///   L <- b2 L + (1 - b2) G G'        P = (L / c2 + epsilon)^(-1 / 2k), at each refresh        c = 1 - b^t
+///   S = m / c1, with each P applied        m is the gradient's average
+///
+/// With grafting, S is scaled to the size that Adam's direction has in the block, and that direction stands
+/// in for it until the first refresh. The factors of all blocks lie one after the other in one state tensor.
+class Shampoo final : public Rule {
+ public:
+  explicit Shampoo(OptionReader& option) : Rule(option, true) {
+    refuse_narrow_state(option);
+    option.pair("betas", betas_, Bound::kUpToOne);
+    if (betas_[0] == 1)
+      throw Error("the first of 'betas' is 1, which would ignore every gradient. Lower it.");
+    option.number("epsilon", epsilon_, Bound::kPositive);
+    option.count("max_preconditioner_dim", block_, {.low = 1, .high = 0x1p20});
+    option.count("precondition_frequency", frequency_, {.low = 1});
+    option.count("start_preconditioning_step", start_, {.low = -1});
+    if (start_ == -1) start_ = frequency_;
+    if (start_ < frequency_) {
+      throw Error(
+          "'start_preconditioning_step' is below 'precondition_frequency'. Raise it, or set it to -1.");
+    }
+    bool decoupled = true;
+    option.flag("use_decoupled_weight_decay", decoupled);
+    if (!decoupled) sweeps.decay = rules::MatrixOptions::kCoupled;
+    option.flag("use_bias_correction", corrects_bias_);
+    option.flag("use_merge_dims", merges_);
+    constexpr std::string_view kGrafting = "grafting_config";
+    const Value otherwise = option.find(kGrafting) == nullptr ? read_grafting(Dict()) : Value();
+    option.custom(
+        kGrafting, [&](const Value& value) { return read_grafting(value); }, otherwise);
+  }
+
+ private:
+  Value read_grafting(const Value& value) {
+    Fields fields("grafting_config", value);
+    fields.allow_only({"beta2", "epsilon"});
+    const double beta = fields.number("beta2", {.low = 0, .high = 1, .open_high = true}).value_or(0.999);
+    const double eps = fields.number("epsilon", {.low = 0, .open_low = true}).value_or(1e-8);
+    inner = {{"rule", "adam"}, {"lr", 1}, {"betas", List{betas_[0], beta}}, {"eps", eps}};
+    return Dict{{"beta2", beta}, {"epsilon", eps}};
+  }
+
+  [[nodiscard]] Shape merged_shape(const Shape& shape) const {
+    return merges_ ? merged(shape, block_) : shape;
+  }
+
+  /// The sum over all factors of their side to this power.
+  [[nodiscard]] double over_factors(const Shape& tensor, int exponent) const {
+    const Shape shape = merged_shape(tensor);
+    double blocks = 1;
+    for (const i64 extent : shape) blocks *= double(ceil_div(extent, block_));
+    double sum = 0;
+    for (const i64 extent : shape) {
+      const i64 full = extent / block_;
+      const double along = double(full) * std::pow(block_, exponent) + std::pow(extent % block_, exponent);
+      sum += along * blocks / double(ceil_div(extent, block_));
+    }
+    return sum;
+  }
+
+  [[nodiscard]] std::vector<StateSpec> state(const Shape& tensor) const override {
+    const Shape factors = {std::llround(over_factors(tensor, 2))};
+    std::vector<StateSpec> specs = {floats("filtered_grad", tensor), floats("factor_matrices", factors),
+                                    floats("inv_factor_matrices", factors)};
+    if (!inner.empty()) specs.push_back(floats("adagrad", tensor));
+    return specs;
+  }
+
+  [[nodiscard]] double work(const Shape& tensor) const override {
+    double sides = 0;
+    for (const i64 extent : merged_shape(tensor)) sides += double(lesser(extent, block_));
+    return 3 * double(tensor.elements()) * sides + 30 * over_factors(tensor, 3) / double(frequency_);
+  }
+
+  /// The same block of each of these.
+  struct Block {
+    View grad, average, change;
+  };
+
+  void cut(const Block& rest, std::size_t dimension, std::vector<Block>& blocks) const {
+    if (dimension == rest.grad.dimensions()) return blocks.push_back(rest);
+    const i64 extent = rest.grad.shape[dimension];
+    for (i64 start = 0; start < extent; start += block_) {
+      const auto piece = [&](const View& x) {
+        return x.range(dimension, start, lesser(block_, extent - start));
+      };
+      cut({piece(rest.grad), piece(rest.average), piece(rest.change)}, dimension + 1, blocks);
+    }
+  }
+
+  bool refresh(Workshop& shop, const View& root, const View& factor, std::size_t order, i64 count) const {
+    std::optional<Workshop::Spectrum> spectrum = shop.spectrum(factor);
+    if (!spectrum) {
+      if (count == start_) shop.make_identity(root);
+      return false;
+    }
+    const double correction = corrects_bias_ && betas_[1] < 1 ? bias_correction(betas_[1], count) : 1;
+    const double least = lesser(spectrum->values.back(), 0.0);
+    // Half of the power goes to each side.
+    for (double& e : spectrum->values)
+      e = std::pow((e - least) / correction + epsilon_, -0.25 / double(order));
+    const View& half = spectrum->vectors;
+    shop.apply(half, multiply, shop.upload(spectrum->values, {1, half.columns()}));
+    shop.multiply_symmetric(root, 0, half, half.t(), 1);
+    return true;
+  }
+
+  void step(Workshop& shop, Turn& turn) const override {
+    const i64 count = turn.count;
+    const View grad = shop.dense(turn.x);
+    const View& average = turn.state["filtered_grad"];
+    const double c1 = bias_correction(betas_[0], count);
+    View change;
+    if (inner.empty()) {
+      shop.algebra().mix(average, betas_[0], grad, 1 - betas_[0]);
+      change = shop.make(grad.shape);
+      shop.algebra().fill(change, 0);
+    } else {
+      change =
+          shop.pointwise(inner, grad, {{{"exp_avg", average}, {"exp_avg_sq", turn.state["adagrad"]}}}, count);
+      if (!corrects_bias_) shop.apply(change, multiply, c1);
+    }
+
+    const Shape shape = merged_shape(grad.shape);
+    std::vector<Block> blocks;
+    cut({grad.as(shape), average.as(shape), change.as(shape)}, 0, blocks);
+    const bool preconditions = count >= start_;
+    const bool refreshes = preconditions && (count == start_ || count % frequency_ == 0);
+    i64 position = 0;
+    for (const Block& block : blocks) {
+      const View g = shop.dense(block.grad);
+      View s = preconditions ? shop.dense(block.average) : View();
+      for (std::size_t i = 0; i < shape.size(); ++i) {
+        const Shape square = {g.shape[i], g.shape[i]};
+        const View factor = turn.state["factor_matrices"].as(square, position);
+        const View root = turn.state["inv_factor_matrices"].as(square, position);
+        position += square.elements();
+        shop.add_gram(factor, betas_[1], g, i, betas_[1] == 1 ? 1 : 1 - betas_[1]);
+        if (refreshes) turn.failed |= !refresh(shop, root, factor, shape.size(), count);
+        if (preconditions) s = shop.along(s, i, root);
+      }
+      if (!preconditions) continue;
+      shop.apply(s, multiply, corrects_bias_ ? -1 / c1 : -1);
+      if (!inner.empty()) {
+        const View ratio = shop.norm(block.change);
+        const View size = shop.norm(s);
+        shop.apply(size, add, 1e-16);
+        shop.apply(ratio, divide, size);
+        shop.apply(s, multiply, ratio);
+      }
+      shop.copy(block.change, s);
+    }
+    shop.copy(turn.x, change);
+  }
+
+  double betas_[2] = {0.9, 1};
+  double epsilon_ = 1e-12;
+  i64 block_ = 1024, frequency_ = 1, start_ = -1;
+  bool corrects_bias_ = true, merges_ = true;
+};
+
+}  // namespace
+
+std::shared_ptr<const Rule> make_shampoo(OptionReader& option) { return std::make_shared<Shampoo>(option); }
+
+}  // namespace schuss::matrix

@@ -1,0 +1,164 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "matrix/rule.h"
+
+namespace schuss::matrix {
+namespace {
+
+using rules::bias_correction;
+using rules::Bound;
+using enum LinearAlgebra::Operation;
+
+constexpr const char* kFactors[] = {"GG0", "GG1", "GG2", "GG3", "GG4", "GG5"};
+constexpr const char* kBases[] = {"Q0", "Q1", "Q2", "Q3", "Q4", "Q5"};
+
+/// SOAP (Vyas et al., arXiv:2409.11321): Adam in the eigenbasis Q of Shampoo's factors.
+///
+///   change = Q Adam(Q' g), with a Q along each dimension        then L <- b L + (1 - b) G G'
+///   at each refresh, Q <- qr(L Q), with its columns sorted by diag(Q' L Q) first
+///
+/// The first call only finds Q. Both moments are kept in the basis. At a refresh the first is rotated into
+/// the new one, and the second only sorted.
+class Soap final : public Rule {
+ public:
+  explicit Soap(OptionReader& option) : Rule(option, true) {
+    refuse_narrow_state(option);
+    sweeps.decay = rules::MatrixOptions::kAfterUpdate;
+    idle_first_call = true;
+    double eps = 1e-8;
+    option.pair("betas", betas_, Bound::kBelowOne);
+    option.number("shampoo_beta", factor_beta_, Bound::kAny);
+    if (factor_beta_ >= 1)
+      throw Error("'shampoo_beta' must be below 1. Set it to -1 to use the second of 'betas'.");
+    if (factor_beta_ < 0) factor_beta_ = betas_[1];
+    option.number("eps", eps, Bound::kNonNegative);
+    option.count("precondition_frequency", frequency_, {.low = 1});
+    option.count("max_precond_dim", longest_, {.low = 0, .high = 0x1p20});
+    option.flag("merge_dims", merges_);
+    option.flag("precondition_1d", rotates_vectors_);
+    option.flag("normalize_grads", normalises_);
+    option.flag("correct_bias", corrects_bias_);
+    inner = {{"rule", "adam"},
+             {"lr", 1},
+             {"betas", List{betas_[0], betas_[1]}},
+             {"eps", eps},
+             {"bias_correction", false}};
+  }
+
+ private:
+  /// The shape in which a tensor is rotated, and the dimensions that have a basis.
+  struct Frame {
+    Shape shape;
+    std::vector<std::size_t> rotated;
+  };
+
+  [[nodiscard]] Frame frame_of(const Shape& tensor) const {
+    Frame frame = {merges_ ? merged(tensor, longest_) : tensor};
+    for (std::size_t i = 0; i < frame.shape.size(); ++i) {
+      if (frame.shape[i] <= longest_ && (tensor.size() > 1 || rotates_vectors_)) frame.rotated.push_back(i);
+    }
+    return frame;
+  }
+
+  [[nodiscard]] std::vector<StateSpec> state(const Shape& tensor) const override {
+    std::vector<StateSpec> specs = {floats("exp_avg", tensor), floats("exp_avg_sq", tensor)};
+    const Frame frame = frame_of(tensor);
+    for (const std::size_t i : frame.rotated) {
+      for (const char* name : {kFactors[i], kBases[i]})
+        specs.push_back(floats(name, {frame.shape[i], frame.shape[i]}));
+    }
+    return specs;
+  }
+
+  [[nodiscard]] double work(const Shape& tensor) const override {
+    const Frame frame = frame_of(tensor);
+    auto total = double(tensor.elements());
+    for (const std::size_t i : frame.rotated) {
+      const auto side = double(frame.shape[i]);
+      total += 5 * side * (double(tensor.elements()) + 2 * side * side / double(frequency_));
+    }
+    return total;
+  }
+
+  static View rotated(Workshop& shop, const Turn& turn, const Frame& frame, View x, bool back) {
+    for (const std::size_t i : frame.rotated) {
+      const View& basis = turn.state[kBases[i]];
+      x = shop.along(x, i, back ? basis : basis.t());
+    }
+    return x;
+  }
+
+  static bool find_basis(Workshop& shop, const View& basis, const View& factor) {
+    const std::optional<Workshop::Spectrum> spectrum = shop.spectrum(factor);
+    spectrum ? shop.copy(basis, spectrum->vectors) : shop.make_identity(basis);
+    return spectrum.has_value();
+  }
+
+  static bool refresh_basis(Workshop& shop, const View& basis, const View& factor, const View& second,
+                            std::size_t dimension) {
+    const i64 side = basis.rows();
+    const View image = shop.product(factor, basis);
+    const View next = shop.make(basis.shape);
+    shop.algebra().apply(multiply, next, image, basis);
+    const std::vector<double> values =
+        shop.download(shop.product(shop.upload(std::vector<double>(side, 1), {1, side}), next));
+    if (!std::ranges::all_of(values, is_finite)) return false;
+    std::vector<std::int64_t> order(side);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(), [&](std::int64_t i) { return values[i]; });
+
+    shop.algebra().select(next, image, 1, order);
+    shop.algebra().qr(image, next);
+    if (!std::isfinite(shop.size(image))) return false;
+    shop.copy(basis, image);
+    shop.algebra().select(second, shop.copy_of(second), dimension, order);
+    return true;
+  }
+
+  void step(Workshop& shop, Turn& turn) const override {
+    const Frame frame = frame_of(turn.x.shape);
+    const View grad = shop.dense(turn.x).as(frame.shape);
+    const View first = turn.state["exp_avg"].as(frame.shape);
+    const View second = turn.state["exp_avg_sq"].as(frame.shape);
+    for (const std::size_t i : frame.rotated) {
+      const View& factor = turn.state[kFactors[i]];
+      shop.add_gram(factor, factor_beta_, grad, i, 1 - factor_beta_);
+      if (turn.count == 0) turn.failed |= !find_basis(shop, turn.state[kBases[i]], factor);
+    }
+    if (turn.count == 0) return shop.algebra().fill(turn.x, 0);
+
+    const View change = rotated(shop, turn, frame,
+                                shop.pointwise(inner, rotated(shop, turn, frame, grad, false),
+                                               {{{"exp_avg", first}, {"exp_avg_sq", second}}}, turn.count),
+                                true);
+    if (normalises_) {
+      const View rms = shop.norm(change);
+      shop.apply(rms, divide, std::sqrt(double(change.shape.elements())));
+      shop.apply(rms, add, 1e-30);
+      shop.apply(change, divide, rms);
+    }
+    const double correction =
+        std::sqrt(bias_correction(betas_[1], turn.count)) / bias_correction(betas_[0], turn.count);
+    shop.algebra().mix(turn.x, 0, change.as(turn.x.shape), corrects_bias_ ? correction : 1);
+
+    if (turn.count % frequency_ != 0 || frame.rotated.empty()) return;
+    const View unrotated = rotated(shop, turn, frame, first, true);
+    for (const std::size_t i : frame.rotated) {
+      turn.failed |= !refresh_basis(shop, turn.state[kBases[i]], turn.state[kFactors[i]], second, i);
+    }
+    shop.copy(first, rotated(shop, turn, frame, unrotated, false));
+  }
+
+  double betas_[2] = {0.95, 0.95};
+  double factor_beta_ = -1;
+  i64 frequency_ = 10, longest_ = 10'000;
+  bool merges_ = false, rotates_vectors_ = false, normalises_ = false, corrects_bias_ = true;
+};
+
+}  // namespace
+
+std::shared_ptr<const Rule> make_soap(OptionReader& option) { return std::make_shared<Soap>(option); }
+
+}  // namespace schuss::matrix

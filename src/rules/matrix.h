@@ -1,0 +1,95 @@
+#pragma once
+
+#include "rules/adafactor.h"
+
+namespace schuss::rules {
+
+struct MatrixOptions {
+  double momentum = kUnset;
+  bool nesterov = false;
+  bool momentum_sum = false;  ///< The momentum takes the whole gradient, not 1 - momentum of it.
+  enum Decay : u8 { kDecoupled, kAfterUpdate, kCoupled } decay = kDecoupled;
+  Adafactor::Options adafactor;
+};
+
+/// The two sweeps around every matrix rule. Between them, src/matrix turns the direction d into a change.
+///
+///   d = g + weight_decay p if the decay is coupled, else g
+///   with a momentum:  m <- momentum m + k d;   d = k d + momentum m with Nesterov, else m
+///   p <- p (1 - lr weight_decay) + lr change
+///
+/// With `kAdafactorRate` the rate and the decay are Adafactor's, and the change has that rate in it.
+template <bool kAdafactorRate>
+struct Matrix : Rule {
+  static constexpr const char* kName = nullptr;
+  static constexpr Field kFields[] = {{"momentum_buffer", Field::kSigned}, {"direction", Field::kScratch}};
+  static constexpr int kDirectionPlane = 2;
+
+  using Options = MatrixOptions;
+
+  static bool sets_rate(const Options& o) { return kAdafactorRate && Adafactor::sets_rate(o.adafactor); }
+
+  static u32 unused(const Options& o, bool /*factored*/) {
+    const bool reads_weight = o.decay == Options::kCoupled || (kAdafactorRate && o.adafactor.scale_parameter);
+    return (reads_weight ? 0 : kWeight) | (o.momentum == kUnset ? kField0 : 0);
+  }
+
+  struct Coefficients {
+    Average momentum;
+    float l2, decay, rate;
+    float inner_rate;  ///< For the change to have in it.
+    bool has_momentum, nesterov;
+  };
+
+  SCHUSS_INLINE static Coefficients prepare(const Options& o, const Step& step) {
+    Coefficients c = {.momentum = Average::of(o.momentum),
+                      .l2 = o.decay == Options::kCoupled ? float(step.weight_decay) : 0.0F,
+                      .decay = o.decay == Options::kCoupled ? 1.0F : decay_factor(step),
+                      .rate = float(step.lr),
+                      .inner_rate = 1,
+                      .has_momentum = o.momentum != kUnset,
+                      .nesterov = o.nesterov};
+    if (o.momentum_sum) c.momentum.take = 1;
+    if (o.decay == Options::kAfterUpdate) c.rate *= c.decay;
+    if (step.count == 0) c.decay = 1;  // A call that only gathers statistics.
+    return c;
+  }
+
+  struct Direction {
+    static constexpr Access kAccess = {
+        .reads = kWeight, .writes = kField0 | kField1, .sums = kAdafactorRate ? 1 : 0};
+
+    template <class V>
+    SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
+      V d = c.l2 != 0 ? e.grad + c.l2 * e.weight : e.grad;
+      if (c.has_momentum) {
+        const V m = e.state[0] = c.momentum(e.state[0], d);
+        d = c.nesterov ? c.momentum(m, d) : m;
+      }
+      e.state[1] = d;
+      e.sum[0] = e.weight * e.weight;
+    }
+  };
+
+  SCHUSS_INLINE static void settle(Coefficients& c, const Options& o, const Step& step, int pass,
+                                   const double* sums) {
+    Adafactor::Coefficients own = Adafactor::prepare(o.adafactor, step);
+    Adafactor::settle(own, o.adafactor, step, pass, sums);
+    c.decay = own.decay;
+    c.rate = 1;
+    c.inner_rate = own.rate;
+  }
+
+  struct Update {
+    static constexpr Access kAccess = {.grad = false, .reads = kField1, .writes = kWeight};
+
+    template <class V>
+    SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
+      e.weight = c.decay * e.weight + c.rate * e.state[1];
+    }
+  };
+
+  using Passes = TypeList<Direction, Update>;
+};
+
+}  // namespace schuss::rules
