@@ -1,4 +1,3 @@
-import importlib.util
 import signal
 
 import pytest
@@ -30,6 +29,4 @@ def ctrl_c():
 
 @pytest.fixture(scope="session")
 def olmo_optim():
-    if importlib.util.find_spec("olmo") is None:
-        pytest.skip("ai2-olmo is not installed")
     return import_upstream("olmo.optim")

@@ -23,7 +23,6 @@ LOSS_SPIKES = {2: 0.2, 66: 5.0, 75: -2.0, 92: 20.0}
 
 @pytest.fixture
 def olmo_core():
-    pytest.importorskip("olmo_core")
     return import_upstream("olmo_core.optim")
 
 

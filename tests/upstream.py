@@ -1,8 +1,10 @@
 """Imports the training codebases that schuss is checked against."""
 
-import importlib
+import importlib.util
 import sys
 from unittest import mock
+
+import pytest
 
 # OLMo and OLMo-core import libraries for storage and data loading, which their optimizers never call.
 _STORAGE = (
@@ -16,6 +18,9 @@ class _SchemeClient:
 
 
 def import_upstream(name):
+    package = name.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
     absent = {
         module: mock.MagicMock(SchemeClient=_SchemeClient) for module in _STORAGE if module not in sys.modules
     }

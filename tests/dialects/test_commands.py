@@ -18,6 +18,7 @@ def run(*words):
 
 @pytest.fixture
 def llama_70b(tmp_path):
+    pytest.importorskip("transformers")
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 32000}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
     names = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
@@ -74,6 +75,7 @@ def test_a_70b_model_is_planned_without_weights(llama_70b):
 
 
 def test_plan_prints_its_groups_and_draws_the_schedules(tmp_path):
+    pytest.importorskip("transformers")
     sizes = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2}
     (tmp_path / "config.json").write_text(json.dumps(sizes))
     result = run("plan", SAMPLES["olmo"], "--model", tmp_path, "--plot", tmp_path / "rates.svg")

@@ -32,8 +32,7 @@ def config_with(kind="Adam", params=None, **others):
 
 @pytest.mark.parametrize(("name", "params"), SCHEDULERS)
 def test_rates_are_deepspeeds(name, params):
-    from deepspeed.runtime import lr_schedules
-
+    lr_schedules = pytest.importorskip("deepspeed.runtime.lr_schedules")
     optimizer = torch.optim.Adam(small_model().parameters(), lr=2e-3)
     theirs = getattr(lr_schedules, name)(optimizer, **params)
     expected = []
@@ -45,8 +44,7 @@ def test_rates_are_deepspeeds(name, params):
 
 
 def test_the_loss_scale_has_deepspeeds_defaults():
-    from deepspeed.runtime.precision_config import get_float16_config
-
+    get_float16_config = pytest.importorskip("deepspeed.runtime.precision_config").get_float16_config
     config = config_with(fp16={"enabled": True, "loss_scale_window": 500})
     theirs = get_float16_config(config)
     scale = schuss.load_recipe(config).to_dict()["loss_scale"]
