@@ -26,7 +26,7 @@ build-tests: $(VENV)/.development
 	cmake --build build/sanitize
 
 test-cpp: build-tests
-	ctest --test-dir build/sanitize --verbose
+	ctest --test-dir build/sanitize --verbose --parallel $$(nproc)
 
 # The C++ tests on this x86-64 machine, on an emulated one without AVX and on an emulated Arm: same bits on all.
 GTEST_SOURCE ?= /usr/src/googletest
@@ -50,10 +50,11 @@ test-portable: $(VENV)/.development
 test-wheel: $(VENV)/.runtime
 	set -e; unset PYTHONPATH; scratch=$$(mktemp -d); trap 'rm -rf $$scratch' EXIT; \
 	  uv build --quiet --python $(PYTHON) --out-dir $$scratch; cd $$scratch; uv venv --python $(PYTHON) empty; \
-	  uv pip install --quiet --python empty/bin/python *.whl; empty/bin/schuss demo --steps 5
+	  uv pip install --quiet --python empty/bin/python *.whl; empty/bin/schuss demo --steps 5; \
+	  ls empty/lib/*/site-packages/schuss/{py.typed,_engine.pyi}
 
 test-python: build $(VENV)/.development
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest -n logical --maxprocesses 4 --dist worksteal
 
 test-slow: build $(VENV)/.development
 	$(PYTHON) -m pytest -m slow
