@@ -76,5 +76,5 @@ def check_matrices(groups: list[Group], rule: str) -> None:
 
 def parameter_name(group: Group, position: int, index: int) -> str:
     """A parameter as messages name it; `index` counts through all groups."""
-    names = group.get("param_names")
-    return f'parameter "{names[position]}"' if names else f"parameter {index}"
+    names = group.get("param_names") or ()
+    return f'parameter "{names[position]}"' if len(names) == len(group["params"]) else f"parameter {index}"

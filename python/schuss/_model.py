@@ -111,7 +111,7 @@ class Inventory:
         self.described.append(
             Described(
                 name=name,
-                shape=tuple(self._whole_shapes.get(id(tensor), tensor.shape)),
+                shape=tuple(self._whole_shapes.get(id(tensor), getattr(tensor, "ds_shape", tensor.shape))),
                 dtype=str(tensor.dtype).removeprefix("torch."),
                 module_classes=classes,
                 trainable=tensor.requires_grad,

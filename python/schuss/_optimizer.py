@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from schuss import _checkpoint, _engine, _groups, _in_backward, _matching, _offload
+from schuss import _checkpoint, _copies, _engine, _groups, _in_backward, _matching, _offload
 from schuss._distributed.collectives import mean_loss
 from schuss._distributed.ties import Ties
 from schuss._local import Group, Host
@@ -46,6 +46,9 @@ class Optimizer(torch.optim.Optimizer):
     # The model's own order of parameters, if known, with None for one that is not trained.
     _registered: Sequence[Tensor | None] = ()
 
+    # If so, a plain tensor in a group is a host's copy.
+    _was_given_parameters = True
+
     def __init__(self, params: ParamsT, rule: str = "adamw", **options: Any) -> None:
         options = _groups.checked(rule, {"rule": rule, **options})
         self._setup(params, options["rule"], {**_groups.rule_defaults(rule), **options})
@@ -59,6 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
         self._engine.progress(self.param_groups)  # which checks the groups against each other
+        self._all_groups = self.param_groups  # ZeRO shows one at a time
         self._parts = _in_backward.Parts()
         _in_backward.claim(self)
 
@@ -88,6 +92,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        self._was_given_parameters &= _copies.are_parameters(param_group)
         if hasattr(self, "_parts"):  # or else a later group may yet fail the constructor
             _in_backward.claim(self)
 
@@ -120,6 +125,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self, loss: Tensor | float | None, tokens: int | None) -> None:
         """What subclasses call: torch wraps each class's `step`, so hooks would fire twice through that."""
+        if self._holds_copies():
+            _copies.check(self.param_groups, self._all_groups, self._rule)
         if not self.state and self._only_asks_for_state():
             self._allocate()
             return
@@ -212,16 +219,19 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        state_dict = _matching.regroup(state_dict, self.param_groups, names, self._registered)
+        registered = () if self._holds_copies() else self._registered
+        state_dict = _matching.regroup(state_dict, self.param_groups, names, registered)
         with _engine.Uninterrupted():
             self.param_groups = _checkpoint.load(state_dict, self.param_groups, self._host(), self._engine)
-            self._parts.updated.clear()
+            self._all_groups = self.param_groups
+        self._parts.updated.clear()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
         progress = self._engine.progress(self.param_groups)
         own = {"_rule": self._rule, "_ties": self._ties.fresh(), "_registered": self._registered}
+        own |= {"_was_given_parameters": self._was_given_parameters, "_all_groups": self.param_groups}
         return {**super().__getstate__(), **own, "_progress": progress}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -234,6 +244,9 @@ class Optimizer(torch.optim.Optimizer):
             self._warned_of_scheduler = False
             self._parts = _in_backward.Parts()
             _in_backward.claim(self)
+
+    def _holds_copies(self) -> bool:
+        return self._was_given_parameters and _copies.are_copies(self.param_groups)
 
     def _host(self) -> Host:
         if sharded := self._ties.host(self.param_groups, self.state, self._rule):
