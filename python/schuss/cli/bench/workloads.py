@@ -49,6 +49,7 @@ def _stack(block: Shapes, layers: int) -> Shapes:
 MODELS: dict[str, Shapes] = {
     "tiny": _gpt2(width=64, layers=1, vocabulary=500, context=32),
     "gpt2-12m": _gpt2(width=192, layers=5),
+    "distilgpt2": _gpt2(width=768, layers=6),
     "gpt2-124m": _gpt2(width=768, layers=12),
     "gpt2-700m": _gpt2(width=1280, layers=32),
     "llama-1b": _llama(width=2048, layers=16, key_width=512, hidden=8192, vocabulary=128256),
