@@ -89,6 +89,7 @@ def _what_needs_whole_tensors_or_whole_steps_is_refused():
         (2, {"groups": [{"ndim": 1, "schedule": 0.5}]}, r"'schedule'.*'scheduler'"),
         (2, {"rule": "adam8bit"}, "'state_dtype'"),
         (3, {"rule": "lamb"}, "the rule 'lamb'"),
+        (1, {"groups": [{"ndim": 2, "rule": "muon"}]}, "the rule 'muon'"),
     ]
     for stage, options, message in cases:
         engine = _engine(partial(ours, **options), stage)

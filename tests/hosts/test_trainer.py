@@ -159,8 +159,9 @@ def test_spikes_are_judged_by_the_loss_of_the_whole_step(trainers):
         ({}, torch.float32),
         ({"schedule": {"name": "cosine"}, "max_grad_norm_ratio": 1.1, "state_dtype": "bf16"}, torch.bfloat16),
         (SCHEDULE_FREE, torch.float32),
+        ({"groups": [{"role": "matrix", "rule": "muon"}]}, torch.float32),
     ],
-    ids=["adamw", "scheduled in bf16", "schedule-free"],
+    ids=["adamw", "scheduled in bf16", "schedule-free", "muon"],
 )
 def test_a_resumed_run_ends_with_the_same_bits(trainers, recipe, dtype):
     def run(resume=None):
@@ -217,8 +218,11 @@ def test_schedule_free_leaves_the_best_checkpoints_weights_as_they_are(trainers)
 
 
 def test_under_a_loss_scaler_it_clips_unscaled_gradients_and_logs_the_overflow(trainers, device):
+    from accelerate.utils import AutocastKwargs
+
     def run(trainer):
-        # What fp16=True sets up, but only on a GPU.
+        # What fp16=True sets up, but only on a GPU. Autocast stays off: its rounding would part the runs.
+        trainer.accelerator.autocast_handler = AutocastKwargs(enabled=False)
         trainer.accelerator.scaler = torch.amp.GradScaler(device, init_scale=1024)
         trainer.accelerator.native_amp = True
         factors = iter([1, 1, math.inf, 1, 1, 1])
