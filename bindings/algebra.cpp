@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <cfloat>
+#include <cmath>
 #include <vector>
 
 #include "tensors.h"
@@ -30,6 +32,9 @@ Array unstacked(Array array) {
   return array;
 }
 
+/// torch refuses a number that fp32 cannot hold, which would be in the middle of a step. It takes infinity.
+double in_range(double x) { return std::abs(x) > FLT_MAX ? std::copysign(HUGE_VAL, x) : x; }
+
 class TorchAlgebra final : public LinearAlgebra {
  public:
   /// fp16 has three more bits than bf16, at the same speed. A CPU gains from 16 bits only with AMX.
@@ -42,7 +47,7 @@ class TorchAlgebra final : public LinearAlgebra {
 
   void fill(const Array& out, double value) override {
     const Torch torch;
-    to_tensor(out).attr("fill_")(value);
+    to_tensor(out).attr("fill_")(in_range(value));
   }
 
   void mix(const Array& out, double keep, const Array& x, double take) override {
@@ -50,7 +55,7 @@ class TorchAlgebra final : public LinearAlgebra {
     const nb::object target = to_tensor(out);
     if (keep != 0) {
       if (keep != 1) target.attr("mul_")(keep);
-      target.attr("add_")(to_tensor(x), "alpha"_a = take);
+      target.attr("add_")(to_tensor(x), "alpha"_a = in_range(take));
     } else if (take == 1) {
       target.attr("copy_")(to_tensor(x));
     } else {
@@ -63,7 +68,8 @@ class TorchAlgebra final : public LinearAlgebra {
     constexpr const char* kNames[] = {"add", "mul", "div", "clamp_min", "pow"};
     const Torch torch;
     const auto* array = std::get_if<Array>(&y);
-    const nb::object second = array != nullptr ? to_tensor(*array) : nb::float_(std::get<double>(y));
+    const nb::object second =
+        array != nullptr ? to_tensor(*array) : nb::float_(in_range(std::get<double>(y)));
     torch[kNames[static_cast<int>(operation)]](to_tensor(x), second, "out"_a = to_tensor(out));
   }
 
@@ -92,7 +98,8 @@ class TorchAlgebra final : public LinearAlgebra {
       if (single) return to_tensor(unstacked(array));
       return to_tensor(array).attr("expand")(out.shape[0], -1, -1);
     };
-    tensor(out).attr(single ? "addmm_" : "baddbmm_")(tensor(a), tensor(b), "beta"_a = keep, "alpha"_a = take);
+    tensor(out).attr(single ? "addmm_" : "baddbmm_")(tensor(a), tensor(b), "beta"_a = in_range(keep),
+                                                     "alpha"_a = in_range(take));
   }
 
   bool eigh(const Array& values, const Array& vectors, const Array& a) override {

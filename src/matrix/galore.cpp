@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "matrix/rule.h"
@@ -114,7 +115,8 @@ class GaLore : public Rule {
     View small = u ? shop.product(u->t(), turn.x) : turn.x;
     if (v) small = shop.product(small, *v);
     Options options = inner;
-    options.update({{"lr", turn.rate}, {"seed", turn.seed}});
+    // The rate of weights that have diverged is not finite, and would be refused in the middle of the step.
+    options.update({{"lr", is_finite(turn.rate) ? turn.rate : FLT_MAX}, {"seed", turn.seed}});
     small = shop.pointwise(options, small, turn.state, turn.count);
     if (u && v) small = shop.product(*u, small);
     if (v) {
