@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import yaml
 from capped import capped
-from mutations import mutate, mutate_text
+from mutations import ODD_VALUES, mutate, mutate_text
+from subjects import every_subject
 
 import schuss
 from dialects.samples import SAMPLES, small_model
-from rules import advance, set_gradients
+from rules import advance, parameters, run, set_gradients
 from schuss import _engine
 
 ROOT = Path(__file__).parents[2]
@@ -29,6 +30,8 @@ ENTRIES = [
     {"any": [{"match": "head.*"}, {"not": {"ndim": [2]}}], "lr_mult": 0.5, "rule": "sgd"},
     {"tagged": "small", "module": "Layer*", "max_side": 8, "exclude": True},
 ]
+# Options that have no default.
+UNLISTED = ["flatten", "transposed", "split_sizes", "num_heads", "rank", "grafting_config"]
 SIZES = pytest.mark.parametrize(
     "seeds", [range(200), pytest.param(range(200, 3000), marks=pytest.mark.slow)], ids=str
 )
@@ -39,7 +42,7 @@ def words_of(dialect):
     if dialect == "schuss":
         pages = "".join((ROOT / "docs" / page).read_text() for page in ("recipes.md", "schedules.md"))
         options = [key for rule in _engine.rule_names() for key in _engine.rule_defaults(rule)]
-        return sorted({*re.findall(r"`(\w+)`", pages), *options, *_engine.engine_defaults()})
+        return sorted({*re.findall(r"`(\w+)`", pages), *options, *UNLISTED, *_engine.engine_defaults()})
     stem = "_" + dialect.replace("-", "_")
     files = [Path(schuss.__file__).parent / "dialects" / f"{stem}{end}.py" for end in ("", "_schedules")]
     return sorted(set(re.findall(r'"([\w.-]+)"', "".join(f.read_text() for f in files if f.exists()))))
@@ -109,7 +112,9 @@ def damaged_recipe():
     def damaged(rng):
         rule = rng.choice(_engine.rule_names())
         recipe = {"rule": rule, **_engine.rule_defaults(rule), "schedule": rng.choice(SCHEDULES)}
-        recipe = copy.deepcopy({**recipe, "groups": ENTRIES[: rng.randrange(4)]})
+        entries = [{"ndim": 1, "rule": "adamw"}, *ENTRIES[: rng.randrange(4)]]
+        rank = {"rank": 2} if _engine.is_option(rule, "rank") else {}
+        recipe = copy.deepcopy({**recipe, **rank, "groups": entries})
         for _ in range(rng.choice([1, 1, 2, 4])):
             mutate(recipe, rng, words, [*SCHEDULES, *_engine.rule_names()])
         return recipe
@@ -126,3 +131,32 @@ def test_a_damaged_config_trains_or_gets_a_message(dialect, seeds, tmp_path):
 @SIZES
 def test_a_damaged_recipe_of_any_rule_trains_or_gets_a_message(seeds):
     assert capped(outcomes, damaged_recipe(), range(4 * seeds.start, 4 * seeds.stop)) == {True, False}
+
+
+def odd_options(rule):
+    for key in [*_engine.rule_defaults(rule.name), *UNLISTED]:
+        for value in ODD_VALUES if _engine.is_option(rule.name, key) else ():
+            yield {key: value}
+
+
+def steps_or_refuses(rule, options):
+    try:
+        opt = rule.make(parameters(shapes=[(6, 4), (4, 6)]), **options)
+    except ValueError:
+        return False
+    try:
+        run(opt, range(3))
+    except ValueError:
+        assert not opt.state
+        return False
+    return True
+
+
+@pytest.mark.slow
+@every_subject
+def test_each_odd_value_of_each_option_trains_or_gets_a_message(rule):
+    def try_all():
+        warnings.simplefilter("ignore")
+        return {steps_or_refuses(rule, options) for options in odd_options(rule)}
+
+    assert capped(try_all) == {True, False}

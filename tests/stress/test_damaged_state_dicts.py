@@ -8,8 +8,9 @@ import pytest
 import torch
 from capped import capped
 from mutations import mutate, places
+from subjects import every_subject, shapes_for
 
-from rules import every_rule, parameters, run
+from rules import parameters, run
 from schuss import _engine
 from support import assert_same_bits, snapshot
 
@@ -42,7 +43,7 @@ SPOILERS = [
 
 
 def trained(rule, dtype, options, named, steps):
-    params = parameters(shapes=[(16, 260), (2, 3, 7), (5,), ()], dtype=dtype)
+    params = parameters(shapes=[(16, 260), *shapes_for(rule)[1:]], dtype=dtype)
     params = [(f"p{number}", p) if named else p for number, p in enumerate(params)]
     return run(rule.make([{"params": params[:2]}, {"params": params[2:]}], **options), steps)
 
@@ -94,7 +95,7 @@ def outcomes(rule, seeds):
     return found
 
 
-@every_rule
-@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 800), marks=pytest.mark.slow)], ids=str)
+@every_subject
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 800), marks=pytest.mark.slow)], ids=str)
 def test_a_damaged_state_dict_loads_or_changes_nothing(rule, seeds):
     assert capped(outcomes, rule, seeds) == {True, False}

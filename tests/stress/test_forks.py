@@ -16,7 +16,8 @@ def large():
     """Large enough for torch to use threads too, as it zeroes the state and copies the strided weight."""
     params = parameters(shapes=[(300_000,), (1000, 200)])
     params[1].data = params[1].data[:, ::2]
-    return schuss.AdamW(params, max_grad_norm=1.0)
+    matrices = {"params": parameters(shapes=[(200, 200)]), "rule": "muon", "ns_steps": 1}
+    return schuss.AdamW([{"params": params}, matrices], max_grad_norm=1.0)
 
 
 def test_a_forked_child_steps_saves_and_loads_after_its_parent_has_used_threads():

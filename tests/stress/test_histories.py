@@ -1,7 +1,8 @@
 """Random lives of an optimizer: steps, missing gradients, NaNs, changed options, new groups and checkpoints.
 
 An event changes where training goes. A detour, such as saving and resuming, must not. So a life has to end
-on the bits of an optimizer that saw only its events, and near float64 arithmetic that saw the same.
+on the bits of an optimizer that saw only its events, and, if the rule has a formula, near float64
+arithmetic that saw the same.
 """
 
 import copy
@@ -14,14 +15,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from subjects import SUBJECTS, every_subject, shapes_for
 
-from rules import RULES, advance, every_rule
+from rules import advance
 from schuss import _engine
 from support import assert_same_bits, parameters_of, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:schuss skipped")
 
-SHAPES = [(5, 67), (2, 3, 7), (37,), ()]
 HORIZON = 60
 SCHEDULE = {"name": "linear", "total_steps": HORIZON}
 NARROW = {
@@ -60,7 +61,8 @@ class Ours:
     def __init__(self, rule, setup, device):
         self.rule, self.device = rule, device
         self.dtype, self.options = SETUPS[setup]
-        self.opt = self.make(self.tensors([*SHAPES, *[(16, 260)] * (self.dtype != torch.float32)], 0))
+        large = [] if self.dtype == torch.float32 else [(16, 260)]  # enough for narrow state
+        self.opt = self.make(self.tensors([*shapes_for(rule), *large], 0))
 
     def make(self, params):
         return self.rule.make(params, **self.options)
@@ -163,7 +165,7 @@ class Life(Ours):
             ("step", seed, [i for i in range(count) if rng.random() < chance_of_missing]),
             ("spoilt_step", seed, rng.randrange(count), rng.choice([torch.nan, torch.inf, -torch.inf])),
             ("change", number, key, value),
-            ("add_group", rng.sample(SHAPES, 2), seed, {key: value}),
+            ("add_group", rng.sample(shapes_for(self.rule), 2), seed, {key: value}),
             ("switch", "eval", "train"),
         ]
         return rng.choices(events, weights=[12, 2, 3, 1, 1])[0]
@@ -233,8 +235,8 @@ def check(rule, setup, device, seed):
     twin = replayed(Ours(rule, setup, device), life.events)
     assert_same_bits(snapshot(life.opt), snapshot(twin))
     assert saved_groups(life.opt) == saved_groups(twin)
-    # Without a rate, there is nothing to multiply by hand.
-    if life.dtype != torch.float32 or ("schedule" in life.options and twin.defaults["lr"] is None):
+    has_no_rate_to_schedule = "schedule" in life.options and twin.defaults["lr"] is None
+    if rule.formula is None or life.dtype != torch.float32 or has_no_rate_to_schedule:
         return
     exact = replayed(Exact(rule, setup, device), life.events)
     bound = 3 * (len(life.events) + 2) * 2**-24  # as in assert_follows_formula
@@ -242,7 +244,7 @@ def check(rule, setup, device, seed):
         torch.testing.assert_close(ours.cpu().double(), theirs, rtol=bound, atol=bound)
 
 
-@every_rule
+@every_subject
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 30), marks=pytest.mark.slow)], ids=str)
 def test_a_random_life_ends_where_its_reference_does(rule, setup, seeds, device):
@@ -252,5 +254,5 @@ def test_a_random_life_ends_where_its_reference_does(rule, setup, seeds, device)
 
 def test_lives_in_two_threads_do_not_touch_each_other(device):
     with ThreadPoolExecutor(2) as pool:
-        for life in [pool.submit(check, rule, "int8", device, -1) for rule in RULES[::3]]:
+        for life in [pool.submit(check, rule, "int8", device, -1) for rule in SUBJECTS[::4]]:
             life.result()

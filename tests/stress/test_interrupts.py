@@ -94,9 +94,18 @@ def assert_whole_or_not_begun(make, action):
         ({"cls": schuss.SophiaG}, lambda opt: opt.step(bs=7)),
         ({"cls": schuss.SophiaG}, lambda opt: opt.update_hessian()),
         ({"cls": schuss.AdamWScheduleFree, "steps": 3}, lambda opt: opt.eval()),
+        ({"cls": schuss.Soap, "steps": 2, "precondition_frequency": 2}, lambda opt: opt.step()),
         ({}, lambda opt: opt.add_param_group({"params": parameters(shapes=[(2,)]), "rule": "sgd"})),
     ],
-    ids=["first step", "later step", "step with bs", "update_hessian", "eval", "add_param_group"],
+    ids=[
+        "first step",
+        "later step",
+        "step with bs",
+        "update_hessian",
+        "eval",
+        "matrix rule",
+        "add_param_group",
+    ],
 )
 def test_ctrl_c_leaves_a_call_whole_or_not_begun(options, action, device):
     assert_whole_or_not_begun(lambda: trained(device, **options), action)

@@ -8,9 +8,10 @@ import psutil
 import pytest
 import torch
 from capped import capped
+from subjects import every_subject
 
 import schuss
-from rules import advance, every_rule, parameters, set_gradients
+from rules import advance, parameters, set_gradients
 from support import parameters_of
 
 
@@ -36,7 +37,7 @@ def assert_flat(work, times):
 
 
 def small(make, **options):
-    params = parameters(shapes=[(3, 8), (5,)], dtype=torch.bfloat16)
+    params = parameters(shapes=[(3, 8), (5, 2)], dtype=torch.bfloat16)
     set_gradients(params, 0)
     return make(params, schedule={"name": "inverse_sqrt", "warmup_steps": 10}, **options)
 
@@ -46,7 +47,7 @@ def test_100_000_steps_keep_memory_flat():
 
 
 @pytest.mark.slow
-@every_rule
+@every_subject
 def test_memory_stays_flat_under_every_rule_with_metrics_and_a_changing_rate(rule):
     def work():
         opt.param_groups[0]["weight_decay"] *= 0.9999
