@@ -74,11 +74,24 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:2]) + (f" and {len(names) - 2:,} more" if len(names) > 2 else "")
 
 
+def _rule(group: PlannedGroup) -> str:
+    """With what tells a matrix rule's groups apart."""
+    options = group.options
+    is_cut = options.get("flatten") is not None and any(param.ndim > 2 for param in group.params)
+    words = {
+        options["rule"]: True,
+        f"rank {options.get('rank')}": options.get("rank"),
+        "transposed": options.get("transposed"),
+        "flattened" if options.get("flatten") else "stacked": is_cut,
+    }
+    return ", ".join(word for word, applies in words.items() if applies)
+
+
 def _cells(group: PlannedGroup) -> list[str]:
     rates = (group.options[key] for key in ("lr", "weight_decay"))
     roles = ", ".join(f"{count:,} {role}" for role, count in Counter(group.roles).items())
     return [
-        group.options["rule"],
+        _rule(group),
         *("-" if rate is None else f"{rate:.4g}" for rate in rates),
         *(f"{count:,}" for count in (len(group.names), group.elements, group.state_bytes)),
         ", ".join(map(str, group.entries)) or "-",

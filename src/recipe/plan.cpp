@@ -1,6 +1,8 @@
 #include "schuss/plan.h"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <utility>
 
 #include "recipe/recipe.h"
@@ -48,8 +50,7 @@ void check_objections(const PlannedGroup& group, const CheckedRecipe& recipe) {
 }
 
 void multiply(PlannedGroup& group, const CheckedRecipe& recipe, std::optional<double> Entry::*multiplier,
-              const std::string& label, const std::string& key) {
-  std::optional<double> product;
+              const std::string& label, const std::string& key, std::optional<double> product = {}) {
   for (const std::size_t position : group.entries) {
     if (const auto& factor = recipe.entries[position].*multiplier) product = product.value_or(1) * *factor;
   }
@@ -60,30 +61,66 @@ void multiply(PlannedGroup& group, const CheckedRecipe& recipe, std::optional<do
   group.labels[label] = *product;
 }
 
-/// The parameter's form if a matrix rule gets it, and else nothing.
-std::optional<MatrixForm> form_under(const std::vector<std::size_t>& entries, const CheckedRecipe& recipe,
-                                     MatrixForm form) {
-  bool gets_it = recipe.fallback && form != MatrixForm::none;
+/// What the members of a group have in common besides their entries.
+struct Kind {
+  bool gets_matrix_rule = false;
+  MatrixForm form = MatrixForm::none;  ///< None too where it has no bearing.
+  std::optional<double> width_factor = {};
+
+  auto operator<=>(const Kind&) const = default;
+};
+
+Kind kind_of(const ParameterInfo& parameter, Role role, const std::vector<std::size_t>& entries,
+             const CheckedRecipe& recipe) {
+  const MatrixForm form = matrix_form(parameter, role);
+  const Shape& shape = parameter.shape;
+  const double width = shape.size() == 0 ? 1 : std::max(1.0, double(shape[shape.size() - 1]));
+  Kind kind{.gets_matrix_rule = recipe.fallback && form != MatrixForm::none};
+  bool is_guess = kind.gets_matrix_rule && parameter.module_classes.empty() && !parameter.role;
   for (const std::size_t position : entries) {
-    const Options& options = recipe.entries[position].options;
-    if (options.find("rule") != nullptr) gets_it = names_matrix_rule(options);
+    const Entry& entry = recipe.entries[position];
+    if (entry.width_power)
+      kind.width_factor = kind.width_factor.value_or(1) * std::pow(width, *entry.width_power);
+    if (entry.exclude.value_or(false)) is_guess = false;
+    if (entry.options.find("rule") == nullptr) continue;
+    kind.gets_matrix_rule = names_matrix_rule(entry.options);
+    is_guess = false;
   }
-  return gets_it ? std::optional(form) : std::nullopt;
+  if (is_guess) {
+    throw Error("The rule '" + rule_of(recipe.options) + "' is for the matrices of hidden layers, but '" +
+                parameter.name + "' could be an embedding, as the module that owns it is not known. " +
+                "Pass the model itself, not its parameters.");
+  }
+  if (recipe.fallback || kind.gets_matrix_rule) kind.form = form;
+  return kind;
 }
 
-void resolve_options(PlannedGroup& group, const CheckedRecipe& recipe, std::optional<MatrixForm> form) {
-  Options stated = form ? recipe.options : recipe.fallback.value_or(recipe.options);
-  std::vector<std::string> tags;
+/// The options that the recipe states for a group. Under a matrix rule, the entries settle whether the top
+/// level or the fallback lies below them.
+Options stated_options(const PlannedGroup& group, const CheckedRecipe& recipe, const Kind& kind) {
+  const auto base = [&](bool is_matrix) { return is_matrix ? recipe.options : *recipe.fallback; };
+  Options stated =
+      recipe.fallback ? Options{{"rule", rule_of(base(kind.form != MatrixForm::none))}} : recipe.options;
   for (const std::size_t position : group.entries) {
     stated = overlaid(std::move(stated), recipe.entries[position].options);
-    add_tags(tags, recipe.entries[position].tags);
   }
+  if (recipe.fallback) stated = overlaid(base(kind.gets_matrix_rule), stated);
+  if (!kind.gets_matrix_rule) return stated;
+
+  using enum MatrixForm;
   const auto unless_stated = [&](std::string_view key, bool value) {
     if (stated[key].is_none()) stated[key] = value;
   };
-  if (form == MatrixForm::transposed) unless_stated("transposed", true);
-  if (form == MatrixForm::kernel || form == MatrixForm::stack)
-    unless_stated("flatten", form == MatrixForm::kernel);
+  if (kind.form == transposed || kind.form == transposed_stack) unless_stated("transposed", true);
+  if (kind.form == stack || kind.form == transposed_stack) unless_stated("flatten", false);
+  if (kind.form == kernel) unless_stated("flatten", true);
+  return stated;
+}
+
+void resolve_options(PlannedGroup& group, const CheckedRecipe& recipe, const Kind& kind) {
+  const Options stated = stated_options(group, recipe, kind);
+  std::vector<std::string> tags;
+  for (const std::size_t position : group.entries) add_tags(tags, recipe.entries[position].tags);
   if (const Settings settings(stated); settings.lacks_rank()) settings.ask_for_rank();
   group.options = {{"rule", rule_of(stated)}};
   // An engine option that the top-level rule's name implies, as adam8bit does, holds for all groups.
@@ -92,7 +129,7 @@ void resolve_options(PlannedGroup& group, const CheckedRecipe& recipe, std::opti
   }
   group.options.update(rule_defaults(rule_of(stated)));
   group.options.update(checked_options(stated));
-  multiply(group, recipe, &Entry::lr_mult, "lr_mult", "lr");
+  multiply(group, recipe, &Entry::lr_mult, "lr_mult", "lr", kind.width_factor);
   multiply(group, recipe, &Entry::wd_mult, "wd_mult", "weight_decay");
   if (!tags.empty()) group.labels["tags"] = List(tags.begin(), tags.end());
 }
@@ -165,8 +202,8 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
   Selection selection(checked, parameters, predicates);
 
   std::vector<PlannedGroup> groups;
-  std::vector<std::optional<MatrixForm>> forms;
-  std::map<std::pair<std::vector<std::size_t>, std::optional<MatrixForm>>, std::size_t> group_by_entries;
+  std::vector<Kind> kinds;
+  std::map<std::pair<std::vector<std::size_t>, Kind>, std::size_t> group_by_entries;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (const std::optional<std::size_t>& first = parameters[i].tied_to) {
       result.left_out.push_back({i, "tied to " + parameters[*first].name});
@@ -177,17 +214,17 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
       result.left_out.push_back({i, "frozen"});
       continue;
     }
-    const auto form = form_under(entries, checked, matrix_form(parameters[i], result.roles[i]));
-    const auto [found, is_new] = group_by_entries.try_emplace({entries, form}, groups.size());
+    const Kind kind = kind_of(parameters[i], result.roles[i], entries, checked);
+    const auto [found, is_new] = group_by_entries.try_emplace({entries, kind}, groups.size());
     if (is_new) {
       groups.push_back({.entries = entries});
-      forms.push_back(form);
+      kinds.push_back(kind);
     }
     groups[found->second].members.push_back(i);
   }
   if (groups.empty()) throw Error("The model has no trainable parameter. Unfreeze at least one.");
   result.warnings = selection.warnings();
-  if (checked.fallback && std::ranges::count(forms, std::optional<MatrixForm>()) == std::ssize(forms)) {
+  if (checked.fallback && std::ranges::none_of(kinds, &Kind::gets_matrix_rule)) {
     result.warnings.push_back("No parameter gets the rule '" + rule_of(checked.options) +
                               "', which is for the matrices of hidden layers. Give it some in 'groups'.");
   }
@@ -201,7 +238,7 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
     }
     in_context(group, checked, parameters, [&] {
       check_objections(group, checked);
-      resolve_options(group, checked, forms[&group - groups.data()]);
+      resolve_options(group, checked, kinds[&group - groups.data()]);
     });
     result.groups.push_back(std::move(group));
   }

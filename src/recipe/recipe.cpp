@@ -91,6 +91,7 @@ Dict with_keywords(const Dict& given, Dict keywords) {
   if (data["rule"].is_none()) data["rule"] = rule.is_none() ? Value("adamw") : rule;
   data["rule"] = read_rule("rule", data["rule"]);
   if (!rule.is_none()) keywords["rule"] = read_rule("rule", rule);
+  if (!rule.is_none() && names_matrix_rule(data) && !names_matrix_rule(keywords)) data.erase("fallback");
   data = overlaid(data, keywords);
   Fields("keywords", keywords)
       .allow_only(top_level_keys(rule_of(data)) + Names{"total_steps", "warmup_steps"});
@@ -188,7 +189,8 @@ class RecipeChecker {
       }
     }
     option_keys = option_keys + keys_of(engine_defaults());
-    const Names actions{"rule", "lr_mult", "wd_mult", "tag", "exclude", "exclusive", "error", "require"};
+    const Names actions{"rule",    "lr_mult",   "wd_mult", "width_power", "tag",
+                        "exclude", "exclusive", "error",   "require"};
     fields.allow_only(Selector::keys() + actions + option_keys);
 
     Entry entry{.name = name,
@@ -196,6 +198,7 @@ class RecipeChecker {
                 .options = options_in(fields, option_keys),
                 .lr_mult = fields.number("lr_mult", {.low = 0}),
                 .wd_mult = fields.number("wd_mult", {.low = 0}),
+                .width_power = fields.number("width_power", {.low = -2, .high = 2}),
                 .tags = fields.texts("tag"),
                 .exclusive = fields.flag("exclusive", false),
                 .require = static_cast<Entry::Require>(fields.choice("require", {"each", "any", "none"}))};
@@ -245,7 +248,14 @@ bool names_matrix_rule(const Options& options) {
 Options overlaid(Options options, const Options& changes) {
   if (const Value* rule = changes.find("rule"); rule != nullptr && *rule != options.at("rule")) {
     for (const auto& [key, value] : rule_defaults(rule_of(options))) {
-      if (key != "lr" && key != "weight_decay" && engine_defaults().find(key) == nullptr) options.erase(key);
+      if (key == "lr" || key == "weight_decay" || engine_defaults().find(key) != nullptr) continue;
+      options.erase(key);
+      if (const Value* fixed = options.find("fixed_fields");
+          fixed && !is_option(find_rule(*rule).name, key)) {
+        List kept = as_list(*fixed);
+        std::erase(kept, Value(key));
+        options["fixed_fields"] = std::move(kept);
+      }
     }
   }
   options.update(changes);

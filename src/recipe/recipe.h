@@ -17,7 +17,7 @@ struct Entry {
   std::string name;  ///< As errors call it: "groups[2]".
   Selector selector;
   Options options;
-  std::optional<double> lr_mult, wd_mult;
+  std::optional<double> lr_mult, wd_mult, width_power;
   std::vector<std::string> tags;
   std::optional<bool> exclude;
   std::optional<std::string> error;

@@ -94,7 +94,12 @@ MatrixForm matrix_form(const ParameterInfo& parameter, Role role) {
            : is_a("Conv1D")                 ? MatrixForm::transposed
                                             : MatrixForm::plain;
   }
-  if (role == Role::expert) return MatrixForm::stack;
+  if (role == Role::expert) {
+    // Hugging Face's experts are [experts, outputs, inputs], except these.
+    static const Names inputs_first{"GptOssExperts", "Llama4TextExperts", "AriaExperts", "ErgoExperts",
+                                    "OpenAIPrivacyFilterExperts"};
+    return std::ranges::any_of(inputs_first, is_a) ? MatrixForm::transposed_stack : MatrixForm::stack;
+  }
   // Anything else with more dimensions is likelier a table of positions or a class token.
   return is_a("_ConvNd") || is_a("Conv1d") || is_a("Conv2d") || is_a("Conv3d") ? MatrixForm::kernel
                                                                                : MatrixForm::none;

@@ -18,7 +18,7 @@ std::vector<Role> roles_of(std::span<const ParameterInfo> parameters);
 Names components(std::string_view name);
 
 /// How a parameter is a layer's matrix, if it is one that a matrix rule suits.
-enum class MatrixForm : std::uint8_t { none, plain, transposed, kernel, stack };
+enum class MatrixForm : std::uint8_t { none, plain, transposed, kernel, stack, transposed_stack };
 MatrixForm matrix_form(const ParameterInfo& parameter, Role role);
 
 }  // namespace schuss
