@@ -134,6 +134,21 @@ def test_by_default_the_command_compiles_every_rule_for_fp32_and_bf16(asked):
     assert {(number, group["rule"], *pair) for number, group, *pair in asked} == {
         (number, rule, *pair) for number in (80, 100) for rule in _engine.rule_names() for pair in types
     }
+    assert all(group.get("rank") for _, group, _, _ in asked if group["rule"].startswith("galore"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("rule: muon", {("muon", "fp32"), ("adamw", "fp32")}),
+        ("{rule: galore_adamw8bit, rank: 4}", {("galore_adamw8bit", "int8"), ("adamw", "int8")}),
+        ("{rule: soap, fallback: {rule: lion, state_dtype: bf16}}", {("soap", "fp32"), ("lion", "bf16")}),
+    ],
+)
+def test_the_command_covers_a_matrix_rules_fallback(recipe, expected, asked, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    assert precompile("--arch", "90", "--recipe", tmp_path / "recipe.yaml").exit_code == 0
+    assert {(group["rule"], group.get("state_dtype", "fp32")) for _, group, _, _ in asked} == expected
 
 
 def test_the_command_covers_any_overlap_of_a_recipes_entries(asked, tmp_path):

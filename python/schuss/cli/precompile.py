@@ -43,7 +43,11 @@ def command(
 
     from schuss import _engine, load_recipe
 
-    groups: list[Group] = [{"rule": rule} for rule in _engine.rule_names()]
+    # Without a rank GaLore projects nothing, and its kernels are the same for every rank.
+    groups: list[Group] = [
+        {"rule": rule} | ({"rank": 1} if _engine.is_option(rule, "rank") else {})
+        for rule in _engine.rule_names()
+    ]
     if recipe or settings or dialect:
         with plain_warnings():
             groups = list(_groups_of(load_recipe(recipe or {}, dialect, **keywords(settings)).to_dict()))
@@ -63,9 +67,17 @@ def _architecture(name: str) -> int:
 
 def _groups_of(recipe: Group) -> Iterator[Group]:
     """The options of each group that some model could get: any of the entries, applied in order."""
+    from schuss import _engine
     from schuss._groups import checked_group, defaults_for
 
+    # An engine option that the rule's name implies holds for the groups with other rules too.
+    defaults = _engine.rule_defaults(recipe["rule"])
+    recipe = {key: defaults[key] for key in defaults.keys() & _engine.engine_defaults().keys()} | recipe
     groups = {_essence(recipe): recipe}
+    if "transposed" in defaults:  # a matrix rule
+        fallback = {"rule": "adamw"} | recipe.get("fallback", {})
+        fallback = defaults_for(fallback, recipe["rule"], recipe) | fallback
+        groups[_essence(fallback)] = fallback
     for entry in recipe.get("groups", []):
         for below in list(groups.values()):
             group = {"rule": below["rule"], **defaults_for(entry, below["rule"], below), **entry}
