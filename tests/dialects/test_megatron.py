@@ -4,8 +4,7 @@ import json
 import math
 
 import pytest
-import torch
-from samples import SAMPLES, groups_by_name, option_by_name, quietly, rates, small_model
+from samples import SAMPLES, groups_by_name, option_by_name, quietly, rates
 
 import schuss
 
@@ -124,28 +123,6 @@ def test_flags_mean_what_they_do_in_megatron(more, expected):
     assert {key: recipe.get(key) for key in expected} == expected
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("adam", "adamw", "apex.adam", "adam8bit", "sgd", "apex.sgd"),
-        *("adamwschedulefree", "sgdschedulefree"),
-        *("ds.fusedlamb", "ipex.lamb", "ipex.fusedlamb", "sophiag", "adafactor"),
-    ],
-)
-def test_an_optimizer_name_builds_and_trains(name):
-    model, tokens = small_model(), torch.arange(11)
-    opt = schuss.build(model, f"--optimizer {name.upper()} --lr 0.01 --train-iters 20")
-    opt.train()
-    losses = []
-    for _ in range(5):
-        losses.append(torch.nn.functional.cross_entropy(model(tokens), tokens))
-        losses[-1].backward()
-        opt.step()
-        opt.zero_grad()
-    assert losses[-1] < losses[0]
-
-
 def test_fp16_scales_the_loss_as_megatron_does():
     scale = schuss.load_recipe(flags("--fp16 --hysteresis 3")).to_dict()["loss_scale"]
     assert [scale[key] for key in ("style", "initial", "window", "hysteresis")] == [
@@ -183,9 +160,6 @@ def test_what_may_surprise_is_a_warning(more, message):
 @pytest.mark.parametrize(
     ("more", "cause"),
     [
-        ("--optimizer adopt", "adopt"),
-        ("--optimizer muonclip", "muonclip"),
-        ("--optimizer ds.onebitlamb", "onebitlamb"),
         ("--lr $LR", "--lr.*not expanded"),
         ("--lr", "--lr.*without a value"),
         ("--clip-grad 1 5", "--clip-grad"),

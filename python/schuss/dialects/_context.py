@@ -24,6 +24,10 @@ class Context:
     def lr(self, configured: float | None) -> Any:
         return self._taken.number("lr") if "lr" in self._taken else configured
 
+    def like(self, configured: Options) -> Options:
+        """For options that do not stand at the top level of the recipe, where the keywords would go."""
+        return configured | self._taken.like(configured)
+
     def total_steps(self) -> int | None:
         return self._taken.count("total_steps", None, low=1)  # type: ignore[no-any-return]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from schuss.dialects._context import Context
 from schuss.dialects._deepspeed_schedules import rate_and_schedule
+from schuss.dialects._matrices import split
 from schuss.dialects._section import Keys, Options, Section
 
 _ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
@@ -30,9 +31,11 @@ _RULES: dict[str, Options] = {
     },
 }
 _ABSENT = (
-    *("Muon", "OneBitAdam", "ZeroOneAdam", "OneBitLamb", "MuAdam", "MuAdamW", "MuSGD"),
+    *("OneBitAdam", "ZeroOneAdam", "OneBitLamb", "MuAdam", "MuAdamW", "MuSGD"),
     *("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "LBFGS", "NAdam", "RAdam", "RMSprop", "Rprop"),
 )
+# Muon leaves names with "embed" or "lm_head" to Adam, in any letter case.
+_NOT_HIDDEN = ["*[Ee][Mm][Bb][Ee][Dd]*", "*[Ll][Mm]_[Hh][Ee][Aa][Dd]*"]
 
 # The keyword that fills each "auto", as the Hugging Face Trainer does from its arguments.
 _AUTO = {
@@ -52,12 +55,22 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     if "optimizer" in config:
         recipe = _rule(config.section("optimizer"), context)
     elif "rule" in context.keywords:
-        recipe = {key: context.keywords[key] for key in ("rule", "lr") if key in context.keywords}
+        recipe = {"rule": context.keywords["rule"]}
+        if (lr := context.lr(None)) is not None:
+            recipe["lr"] = lr
     else:
         config.check_typos()
         config.fail("optimizer", "is missing. Pass the program's own optimizer as keywords: rule, lr, ...")
     if "scheduler" in config:
-        recipe |= rate_and_schedule(config.section("scheduler"), recipe, context)
+        scheduler = config.section("scheduler")
+        if fallback := recipe.get("fallback"):
+            fallback |= rate_and_schedule(scheduler, recipe | {"lr": fallback["lr"]}, context)
+        recipe |= rate_and_schedule(scheduler, recipe, context)
+    if fallback := recipe.get("fallback"):
+        inherited = [
+            key for key in ("lr", "schedule", "fixed_fields") if fallback.get(key) == recipe.get(key)
+        ]
+        recipe["fallback"] = {key: value for key, value in fallback.items() if key not in inherited}
     return recipe | _engine_options(config, context)
 
 
@@ -96,12 +109,19 @@ def _filled(document: Mapping[str, Any], context: Context) -> Section:
 
 
 def _rule(optimizer: Section, context: Context) -> Options:
-    name = optimizer.choice("type", (*_RULES, *_ABSENT))
+    name = optimizer.choice("type", (*_RULES, "Muon", *_ABSENT))
     if name in _ABSENT:
         optimizer.fail("type", f"is {name}, which schuss does not have. Choose another optimizer.")
     params = optimizer.section("params")
     if "max_grad_norm" in params:
         params.fail("max_grad_norm", "is refused by DeepSpeed too. Use 'gradient_clipping' at the top level.")
+    options = _muon(params, context) if name == "Muon" else _pointwise(name, params, context)
+    optimizer.pass_over("legacy_fusion")
+    context.warn_of_unread(optimizer)
+    return options
+
+
+def _pointwise(name: str, params: Section, context: Context) -> Options:
     options = dict(_RULES[name])
     if options["rule"] == "adamw":
         if not params.flag("adam_w_mode", True) and name == "Adam":
@@ -112,9 +132,36 @@ def _rule(optimizer: Section, context: Context) -> Options:
     options["lr"] = context.lr(options["lr"])
     params.pass_over("set_grad_none", "foreach", "fused")
     params.check_all_read()
-    optimizer.pass_over("legacy_fusion")
-    context.warn_of_unread(optimizer)
     return options
+
+
+def _muon(params: Section, context: Context) -> Options:
+    shared = context.lr(params.number("lr", None))
+    for key in ("muon_lr", "adam_lr"):
+        if key in params and "lr" not in params:
+            context.warn_of_keywords(params, key, "is a rate of its own", "lr")
+    adam = {"betas": [0.9, 0.95], "eps": 1e-10}
+    options: Options = {
+        "rule": "muon",
+        "lr": params.number("muon_lr", 0.02 if shared is None else shared),
+        "weight_decay": params.number("weight_decay", 0.0),
+        "momentum": params.number("momentum", 0.95),
+        # DeepSpeed goes by the stored shape, whatever layer it belongs to.
+        "transposed": False,
+        "flatten": False,
+        "fallback": {
+            "rule": "adamw" if params.flag("adam_w_mode", True) else "adam",
+            "lr": params.number("adam_lr", 3e-4 if shared is None else shared),
+            **context.like(adam | params.like(adam)),
+        },
+    }
+    params.choice("ns_method", ("gram", "standard"), None)  # Two ways to compute one function.
+    params.refuse_if("per_head_muon", params.flag("per_head_muon"), "a search for the attention heads")
+    params.pass_over("torch_adam")
+    context.warn_of_unread(params)
+    entries = split(options, {"not": [{"ndim": [0, 1]}, {"match": _NOT_HIDDEN}]}, context)
+    kernels = {"ndim": 4, "not": {"match": _NOT_HIDDEN}, "flatten": True}
+    return options | {"groups": [*entries, kernels] if entries else []}
 
 
 def _engine_options(config: Section, context: Context) -> Options:

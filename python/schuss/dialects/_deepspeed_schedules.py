@@ -36,10 +36,9 @@ def _warmup_family(
     name: str, params: Section, lr: float | None, total: int | None, context: Context
 ) -> tuple[float, Schedule]:
     """These count from the second update, and the first uses their lowest rate."""
-    if name != "WarmupCosineLR":
-        default = 1e-3 if name == "WarmupDecayLR" and "warmup_max_lr" not in params.data else lr
-        lr = params.number("warmup_max_lr") if "warmup_max_lr" in params else default
-    lr = context.lr(lr)
+    has_default = name == "WarmupDecayLR" and "warmup_max_lr" not in params.data
+    if name != "WarmupCosineLR" and ("warmup_max_lr" in params or has_default):
+        lr = context.lr(params.number("warmup_max_lr", 1e-3))
     if lr is None:
         params.fail(None, "has no peak rate, and there is no 'optimizer'. Pass lr.")
     stated, steps = params.count("warmup_num_steps", 1000), context.warmup_steps()
@@ -70,7 +69,7 @@ def _range_test(params: Section, context: Context) -> tuple[float, Schedule]:
 
 
 def _one_cycle(params: Section, rule: Options, context: Context) -> tuple[float, Schedule]:
-    if params.flag("cycle_momentum", True) and rule["rule"] != "sgd":
+    if params.flag("cycle_momentum", True) and rule["rule"] not in ("sgd", "muon"):
         params.fail(
             "cycle_momentum", "is on by default, and schuss has no schedule for betas. Set it to false."
         )

@@ -7,26 +7,9 @@ from typing import Any
 from schuss.dialects import _deepspeed
 from schuss.dialects._context import Context
 from schuss.dialects._documents import read_document
+from schuss.dialects._megatron_rules import RULE_FLAGS, rule_and_groups
 from schuss.dialects._megatron_schedules import schedules
 from schuss.dialects._section import Options, Section
-
-# The rule of each --optimizer that takes the --adam-* flags.
-_LIKE_ADAM: dict[str, Options] = {
-    "adam": {"rule": "adam"},
-    "adamw": {"rule": "adamw"},
-    "apex.adam": {"rule": "adamw"},
-    "adam8bit": {"rule": "adamw", "state_dtype": "int8"},
-    "adamwschedulefree": {"rule": "adamwschedulefree"},
-    "ds.fusedlamb": {"rule": "ds.fusedlamb"},
-    "ipex.lamb": {"rule": "ipex.lamb"},
-    "ipex.fusedlamb": {"rule": "ipex.lamb"},
-}
-_LIKE_SGD = {"sgd": "sgd", "apex.sgd": "sgd", "sgdschedulefree": "sgdschedulefree"}
-_ABSENT = (
-    *("adopt", "muonclip", "ds.onebitlamb", "muon", "shampoo", "dshampooadamw", "galore_adafactor"),
-    *("galore_adamw", "galore_adamw8bit", "galore_adamw8bit_per_layer"),
-    *("galoreadamw", "galoreadamw8bit", "galoreadamw8bitperlayer"),
-)
 
 _SCALE_FLAGS = (
     "--loss-scale",
@@ -37,8 +20,7 @@ _SCALE_FLAGS = (
 )
 # Flags that only some rules, schedules or precisions read.
 _SOMETIMES_READ = (
-    *("--adam-beta1", "--adam-beta2", "--adam-eps", "--sgd-momentum"),
-    *("--sophiag-beta1", "--sophiag-beta2", "--sophiag-rho"),
+    *RULE_FLAGS,
     *("--constant-lr", "--lr-cooldown-fraction", "--lr-constant-fraction", "--timescale"),
     *("--lr-constant-tokens", "--lr-cooldown-tokens"),
     *("--lr_constant_plus_cooldown", "--lr_constant_plus_cooldown_frac"),
@@ -47,7 +29,7 @@ _SOMETIMES_READ = (
 # A flag that starts like this concerns the optimizer, so it cannot be passed over. Other forks have more.
 _OURS = (
     *("--lr-", "--adam-", "--decoupled-", "--weight-decay-", "--no-weight-decay", "--wd-", "--clip-"),
-    *("--optimizer-", "--exp-avg-", "--use-precision-aware-optimizer"),
+    *("--optimizer-", "--exp-avg-", "--muon-", "--galore-", "--use-precision-aware-optimizer"),
 )
 
 
@@ -55,7 +37,9 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     flags = Section(document)
     if "--warmup" in flags:
         flags.fail("--warmup", "was removed from Megatron. Use --lr-warmup-fraction.")
-    recipe = _rule(flags, context) | schedules(flags, context)
+    recipe = rule_and_groups(flags, context)
+    groups = recipe.pop("groups")
+    recipe |= schedules(flags, context, recipe.pop("weight_decay", 0.01))
     if recipe["rule"] == "adam" and recipe["weight_decay"]:
         context.warn(
             flags,
@@ -66,7 +50,9 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     recipe |= _placement(flags)
     recipe |= _from_deepspeed(flags, context) if flags.flag("--deepspeed") else _clipping_and_scaling(flags)
     recipe |= _resuming(flags, context)
-    recipe["groups"] = [{"any": [{"match": "*.bias"}, {"ndim": 1}], "wd_mult": 0.0, "tag": "no_decay"}]
+    if recipe["rule"] == "galore_adamw8bit_per_layer" and context.keywords.get("in_backward", True):
+        _update_in_backward(recipe, flags, context)
+    recipe["groups"] = groups
 
     unused = [flag for flag in flags.unread() if flag in _SOMETIMES_READ]
     for flag in unused:
@@ -78,30 +64,17 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     return recipe
 
 
-def _rule(flags: Section, context: Context) -> Options:
-    name = flags.choice("--optimizer", (*_LIKE_ADAM, *_LIKE_SGD, "sophiag", "adafactor", *_ABSENT), "adam")
-    flags.pass_over("--cpu_torch_adam", "--schedulefree-for-each")
-    if name in _ABSENT:
-        flags.fail("--optimizer", f"is {name}, which schuss does not have. Choose another optimizer.")
-    if (flags.flag("--ds_fused_adam") or flags.flag("--cpu-optimizer")) and name == "adam":
-        name = "adamw"
-    if name in _LIKE_SGD:
-        return {"rule": _LIKE_SGD[name], "momentum": flags.number("--sgd-momentum", 0.9)}
-    if name == "sophiag":
-        betas = [flags.number("--sophiag-beta1", 0.9), flags.number("--sophiag-beta2", 0.95)]
-        return {"rule": name, "betas": betas, "rho": flags.number("--sophiag-rho", 0.01)}
-    if name == "adafactor":
-        return {"rule": name, "scale_parameter": False, "relative_step": False}
-    if name == "adam8bit" and any(f"--adam-{key}" in flags for key in ("beta1", "beta2", "eps")):
+def _update_in_backward(recipe: Options, flags: Section, context: Context) -> None:
+    """Each gradient is used and freed as it arrives, before a buffer or a global norm could have it."""
+    recipe.pop("main_grad", None)
+    if recipe["max_grad_norm"] and "max_grad_norm" not in context.keywords:
         context.warn(
-            flags, "--optimizer", f"is {name}, for which Megatron drops the --adam-* flags. Here they apply."
+            flags,
+            "--optimizer",
+            f"updates each layer before the gradient's norm is known, so the clipping at "
+            f"{recipe['max_grad_norm']:g} is off. Set that threshold to 0, or use galore_adamw8bit to clip.",
         )
-    return _LIKE_ADAM[name] | _adam(flags)
-
-
-def _adam(flags: Section) -> Options:
-    betas = [flags.number("--adam-beta1", 0.9), flags.number("--adam-beta2", 0.999)]
-    return {"betas": betas, "eps": flags.number("--adam-eps", 1e-8)}
+    recipe["max_grad_norm"] = None
 
 
 def _placement(flags: Section) -> Options:

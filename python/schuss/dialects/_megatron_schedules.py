@@ -29,14 +29,14 @@ _SAMPLE_FLAGS = ("--train-samples", "--lr-decay-samples", "--lr-warmup-samples",
 _MAX_RAMP_STAGES = 1000
 
 
-def schedules(flags: Section, context: Context) -> Options:
+def schedules(flags: Section, context: Context, default_decay: float) -> Options:
     """The rate, the weight decay, and the schedules of both."""
     run = _Run(flags, context)
     lr = context.lr(flags.number("--lr", None))
     if lr is None:
         lr = flags.number("--lr")
     rate = _rate(flags, run, lr)
-    return {"lr": lr, "schedule": run.clock.attach(rate)} | _weight_decay(flags, run)
+    return {"lr": lr, "schedule": run.clock.attach(rate)} | _weight_decay(flags, run, default_decay)
 
 
 class _Run:
@@ -178,13 +178,13 @@ def _infinite(flags: Section, run: _Run, style: str, lr: float, floor: float) ->
     return sequence([first, plateau, last], [fall, fall + hold], earlier=True)
 
 
-def _weight_decay(flags: Section, run: _Run) -> Options:
+def _weight_decay(flags: Section, run: _Run, default: float) -> Options:
     style = flags.choice("--weight-decay-incr-style", ("constant", "linear", "cosine"), "constant")
     if style == "constant":
         for flag in ("--start-weight-decay", "--end-weight-decay"):
             if flag in flags:
                 flags.fail(flag, "needs --weight-decay-incr-style linear or cosine.")
-        return {"weight_decay": flags.number("--weight-decay", 0.01)}
+        return {"weight_decay": flags.number("--weight-decay", default)}
     end = flags.number("--end-weight-decay")
     ramp = shape(style, ratio(flags.number("--start-weight-decay", high=end), end), 1, run.known(run.length))
     applied_only = Clock(tokens_per_step=run.clock.tokens_per_step)

@@ -25,6 +25,14 @@ _DEFAULTS: dict[str, Options] = {
     "adam": {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8},
     "lion": {"lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0.0},
 }
+_MUON = {"lr": 0.01, "mu": 0.95, "weight_decay": 0.1, "nesterov": False}
+_MATRIX_DEFAULTS: dict[str, Options] = {
+    "muon": _MUON,
+    "normuon": _MUON | {"muon_beta2": 0.95},
+    "dion": {"lr": 0.01, "mu": 0.95, "weight_decay": 0.1, "rank_fraction": 1.0, "rank_multiple_of": 1},
+}
+# Our Muon has torch's names.
+_IN_MUON = {"mu": "momentum", "adjust_lr": "adjust_lr_fn", "epsilon": "eps"}
 
 
 def translate(document: Mapping[str, Any], context: Context) -> Options:
@@ -42,8 +50,7 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
 
     recipe = _rule(optim, context)
     recipe["max_grad_norm"] = clipped.positive("max_grad_norm", None)
-    fixed = optim.each("fixed_fields", Section.text, ["initial_lr"])
-    recipe["fixed_fields"] = list(dict.fromkeys("lr" if field == "initial_lr" else field for field in fixed))
+    _fix_fields(recipe, optim.each("fixed_fields", Section.text, ["initial_lr"]))
     entries = [_override(override, recipe, context) for override in optim.sections("group_overrides", [])]
     optim.check_all_read()
 
@@ -57,7 +64,17 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
                 entry["schedule"] = own
     for section in (config, scheduled, clipped):
         section.check_typos()
+    if "fallback" in recipe:
+        entries = [*_matrix_entries(recipe["rule"], entries), *entries]
     return recipe | ({"groups": entries} if entries else {})
+
+
+def _fix_fields(recipe: Options, fields: list[str]) -> None:
+    ours = {"initial_lr": "lr"} | (_IN_MUON if recipe["rule"] == "muon" else {})
+    fixed = recipe["fixed_fields"] = list(dict.fromkeys(ours.get(field, field) for field in fields))
+    if "fallback" in recipe and "betas" in fixed:
+        recipe["fallback"]["fixed_fields"] = [key for key in fixed if key in ("lr", "weight_decay", "betas")]
+        fixed.remove("betas")
 
 
 def _callback(config: Section, class_name: str) -> Section:
@@ -77,7 +94,9 @@ def _callback(config: Section, class_name: str) -> Section:
 
 def _rule(optim: Section, context: Context) -> Options:
     kind = kind_of(optim, OPTIMIZERS)
-    rule = kind.removeprefix("skip_step_")
+    rule = kind.removeprefix("skip_step_").replace("_", "")
+    if rule in _MATRIX_DEFAULTS:
+        return _matrix_rule(rule, optim, context)
     if rule not in _DEFAULTS:
         optim.fail(None, f"is a {OPTIMIZERS[kind]}, which schuss does not have. Choose another optimizer.")
     options: Options = {"rule": rule} | _DEFAULTS[rule] | optim.like(_DEFAULTS[rule])
@@ -94,14 +113,42 @@ def _rule(optim: Section, context: Context) -> Options:
     return options
 
 
+def _matrix_rule(rule: str, optim: Section, context: Context) -> Options:
+    options: Options = {"rule": rule} | _MATRIX_DEFAULTS[rule] | optim.like(_MATRIX_DEFAULTS[rule])
+    options["lr"] = context.lr(options["lr"])
+    optim.pass_over("compile")
+    if rule != "dion":
+        absent = "none" if "adjust_lr" in optim.data else "rms_norm"
+        options["adjust_lr"] = optim.choice("adjust_lr", ("rms_norm", "spectral_norm"), absent)
+        if optim.flag("flatten"):
+            options["flatten"] = True
+        optim.refuse_if("cautious_wd", optim.flag("cautious_wd"), "cautious weight decay")
+        optim.pass_over("use_triton")
+    if rule == "muon":
+        options |= {"momentum_sum": True, "ns_coefficients": "you", "epsilon": 1e-8}
+        options = {_IN_MUON.get(key, key): value for key, value in options.items()}
+    return options | {"fallback": context.like({"betas": optim.pair("betas", [0.9, 0.95])})}
+
+
+def _matrix_entries(rule: str, overrides: list[Options]) -> list[Options]:
+    """What OLMo-core's own groups add to the split into hidden matrices and the rest."""
+    entries: list[Options] = [{"role": "embedding", "weight_decay": 0.0}]
+    if rule == "dion":
+        own_rate = [{"match": override["match"]} for override in overrides if "lr" in override]
+        entries.append({"role": "lm_head", **({"not": own_rate} if own_rate else {}), "width_power": -0.5})
+    return entries
+
+
 def _override(override: Section, recipe: Options, context: Context) -> Options:
     opts = override.section("opts")
-    known = {"weight_decay": 0.0} | _DEFAULTS[recipe["rule"]]
-    if recipe["rule"] != "lion" and "skip_sigma" not in recipe:  # torch's classes, which read these too
+    known = {"lr": 0.0, "weight_decay": 0.0} | _DEFAULTS.get(recipe["rule"], {})
+    if recipe["rule"] in ("adam", "adamw") and "skip_sigma" not in recipe:  # torch's classes read these too
         known |= {"amsgrad": False, "maximize": False}
     options = opts.like(known)
     if "initial_lr" in opts:
         options["lr"] = opts.number("initial_lr")
+    if "fallback" in recipe:
+        opts.check_all_read()
     context.warn_of_unread(opts)
     entry = {"match": override.each("params", Section.text), "exclusive": True, **options}
     override.pass_over("_CLASS_")

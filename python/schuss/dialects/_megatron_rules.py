@@ -1,0 +1,140 @@
+"""Megatron-DeepSpeed's --optimizer, and the flags of each choice."""
+
+from schuss.dialects._context import Context
+from schuss.dialects._matrices import split
+from schuss.dialects._section import Options, Section
+
+# The rule of each --optimizer that takes the --adam-* flags.
+_LIKE_ADAM: dict[str, Options] = {
+    "adam": {"rule": "adam"},
+    "adamw": {"rule": "adamw"},
+    "apex.adam": {"rule": "adamw"},
+    "adam8bit": {"rule": "adamw", "state_dtype": "int8"},
+    "adamwschedulefree": {"rule": "adamwschedulefree"},
+    "ds.fusedlamb": {"rule": "ds.fusedlamb"},
+    "ipex.lamb": {"rule": "ipex.lamb"},
+    "ipex.fusedlamb": {"rule": "ipex.lamb"},
+}
+_LIKE_SGD = {"sgd": "sgd", "apex.sgd": "sgd", "sgdschedulefree": "sgdschedulefree"}
+# Megatron's parser spells some of these without underscores.
+_GALORE = {
+    spelling: name
+    for name in ("galore_adamw", "galore_adamw8bit", "galore_adamw8bit_per_layer", "galore_adafactor")
+    for spelling in (name, name.replace("_", ""))
+}
+_SHAMPOO = ("shampoo", "dshampooadamw")
+_ABSENT = ("adopt", "muonclip", "ds.onebitlamb")
+_NAMES = (*_LIKE_ADAM, *_LIKE_SGD, "sophiag", "adafactor", "muon", *_SHAMPOO, *_GALORE, *_ABSENT)
+
+_ADAM_FLAGS = ("--adam-beta1", "--adam-beta2", "--adam-eps")
+_SHAMPOO_FLAGS = (
+    "--dshampooadamw-eps",
+    "--dshampooadamw-max-preconditioner-dim",
+    "--dshampooadamw-precondition-freq",
+    "--dshampooadamw-use-decoupled-weight-decay",
+)
+RULE_FLAGS = (
+    *(*_ADAM_FLAGS, *_SHAMPOO_FLAGS, "--sgd-momentum"),
+    *("--sophiag-beta1", "--sophiag-beta2", "--sophiag-rho"),
+    *("--muon-momentum", "--muon-nesterov", "--muon-ns-steps"),
+    *("--muonadamw-beta1", "--muonadamw-beta2", "--muonadamw-eps"),
+)
+
+_FIXED_RATE = {"scale_parameter": False, "relative_step": False}
+_NO_DECAY = {"any": [{"match": "*.bias"}, {"ndim": 1}], "wd_mult": 0.0, "tag": "no_decay"}
+
+
+def rule_and_groups(flags: Section, context: Context) -> Options:
+    name = flags.choice("--optimizer", _NAMES, "adam")
+    flags.pass_over("--cpu_torch_adam", "--schedulefree-for-each")
+    if name in _ABSENT:
+        flags.fail("--optimizer", f"is {name}, which schuss does not have. Choose another optimizer.")
+    if (flags.flag("--ds_fused_adam") or flags.flag("--cpu-optimizer")) and name == "adam":
+        name = "adamw"
+    if name == "muon":
+        rule = _muon(flags, context)
+        # It decays every parameter, and takes a long side for a vocabulary.
+        return rule | {"groups": split(rule, {"ndim": 2, "max_side": 10_000}, context)}
+    if name in _SHAMPOO:
+        rule = _shampoo(name, flags, context)
+        return rule | {"groups": [*split(rule, None, context), _NO_DECAY]}
+    rule = _galore(_GALORE[name], flags, context) if name in _GALORE else _pointwise(name, flags, context)
+    return rule | {"groups": [_NO_DECAY]}
+
+
+def _pointwise(name: str, flags: Section, context: Context) -> Options:
+    if name in _LIKE_SGD:
+        return {"rule": _LIKE_SGD[name], "momentum": flags.number("--sgd-momentum", 0.9)}
+    if name == "sophiag":
+        betas = [flags.number("--sophiag-beta1", 0.9), flags.number("--sophiag-beta2", 0.95)]
+        return {"rule": name, "betas": betas, "rho": flags.number("--sophiag-rho", 0.01)}
+    if name == "adafactor":
+        return {"rule": name, **_FIXED_RATE}
+    if name == "adam8bit":
+        _warn_of_dropped(name, _ADAM_FLAGS, flags, context)
+    return _LIKE_ADAM[name] | _adam(flags)
+
+
+def _adam(flags: Section, stem: str = "--adam", eps: float = 1e-8) -> Options:
+    betas = [flags.number(f"{stem}-beta1", 0.9), flags.number(f"{stem}-beta2", 0.999)]
+    return {"betas": betas, "eps": flags.number(f"{stem}-eps", eps)}
+
+
+def _warn_of_dropped(name: str, dropped: tuple[str, ...], flags: Section, context: Context) -> None:
+    if given := ", ".join(flag for flag in dropped if flag in flags):
+        context.warn(flags, "--optimizer", f"is {name}, for which Megatron drops {given}. Here they apply.")
+
+
+def _true_by_default(flag: str, flags: Section, context: Context) -> bool:
+    is_on: bool = flags.flag(flag, True)
+    if not is_on:
+        context.warn(flags, flag, "is false here, while Megatron takes any word for true.")
+    return is_on
+
+
+def _muon(flags: Section, context: Context) -> Options:
+    return {
+        "rule": "muon",
+        "momentum": flags.number("--muon-momentum", 0.95),
+        "momentum_sum": True,
+        "nesterov": _true_by_default("--muon-nesterov", flags, context),
+        "ns_steps": flags.count("--muon-ns-steps", 6),
+        "adjust_lr_fn": "match_rms_adamw",
+        "fallback": context.like(_adam(flags, "--muonadamw", 1e-12)) | {"eps_before_correction": True},
+    }
+
+
+def _shampoo(name: str, flags: Section, context: Context) -> Options:
+    """The flags' defaults are the values that the older `shampoo` fixes, but for its decay."""
+    eps, block, period, decoupled = _SHAMPOO_FLAGS
+    adam = _adam(flags)
+    options = {
+        "rule": "shampoo",
+        "betas": adam["betas"],
+        "epsilon": flags.positive(eps, 1e-12),
+        "max_preconditioner_dim": flags.count(block, 8192, low=1),
+        "precondition_frequency": flags.count(period, 100, low=1),
+        "use_decoupled_weight_decay": _true_by_default(decoupled, flags, context),
+        "grafting_config": {"beta2": adam["betas"][1], "epsilon": adam["eps"]},
+    }
+    if name == "shampoo":
+        _warn_of_dropped(name, (*_ADAM_FLAGS, *_SHAMPOO_FLAGS, "--weight-decay"), flags, context)
+        options["weight_decay"] = 1e-5
+    return options
+
+
+def _galore(name: str, flags: Section, context: Context) -> Options:
+    """The parameters that are not projected get the same inner rule."""
+    if all(context.keywords.get(keyword) is None for keyword in ("rank", "groups", "rule")):
+        flags.fail(
+            "--optimizer",
+            f"is {name}, which needs a rank to project to, and Megatron has no flag for one. Pass the "
+            "keyword rank=128, or another rank; on the command line, --set rank=128.",
+        )
+    if name == "galore_adafactor":
+        return {"rule": name, **_FIXED_RATE, "fallback": {"rule": "adafactor", **_FIXED_RATE}}
+    _warn_of_dropped(name, _ADAM_FLAGS, flags, context)
+    is_8bit = name != "galore_adamw"
+    adam = context.like(_adam(flags, eps=1e-8 if is_8bit else 1e-6))
+    inner = {"eps_before_correction": not is_8bit, "decay_after_update": True}
+    return {"rule": name, **adam, "fallback": adam | inner}
