@@ -24,12 +24,16 @@ def translate(saved: Mapping[str, Any], live: list[Group], rule: str) -> dict[st
             own.pop("RMS", None)
             own.pop("step_factor", None)
         # A rule goes by many names, so it is known here by an option that only it has.
-        for option, reword in (("use_nvlamb", _lamb), ("torch_form", _adafactor), ("rho", _sophia)):
+        rewordings = {"use_nvlamb": _lamb, "torch_form": _adafactor, "rho": _sophia, "shampoo_beta": _soap}
+        for option, reword in rewordings.items():
             if _engine.is_option(target.get("rule", rule), option):
                 try:
                     reword(group, states)
                 except ValueError as error:
                     raise ValueError(f"group {number} of the state dict: {error}") from None
+        if _engine.is_option(target.get("rule", rule), "proj_type"):
+            for key, param in zip(group["params"], target["params"], strict=True):
+                _galore(state.get(key) or {}, param)
     return {**saved, "state": state, "param_groups": groups}
 
 
@@ -88,3 +92,32 @@ def _sophia(group: Group, states: States) -> None:
     for own in states:
         if "rho" in group and "hessian" not in own and isinstance(own.get("exp_avg"), Tensor):
             own["hessian"] = torch.zeros_like(own["exp_avg"])
+
+
+def _soap(group: Group, states: States) -> None:
+    """The authors' class lists a factor and a basis for each dimension, with [] where it has none."""
+    if "max_precondition_dim" in group:
+        raise ValueError("pytorch-optimizer's SOAP keeps 'exp_avg' in another basis. Resume with that class.")
+    for own in states:
+        if not all(isinstance(own.get(key), list) for key in ("GG", "Q")):
+            continue
+        for key in ("GG", "Q"):
+            own |= {f"{key}{i}": side for i, side in enumerate(own.pop(key)) if isinstance(side, Tensor)}
+        own.pop("precondition_frequency", None)
+        own.pop("shampoo_beta", None)
+        own["started"] = torch.ones((), device="cpu")
+
+
+def _galore(own: dict[str, Any], param: Tensor) -> None:
+    """galore-torch has an object with the vectors of one side, or a list with those of both."""
+    if not hasattr(own.get("projector"), "ortho_matrix") or param.ndim != 2:
+        return
+    projector = own.pop("projector")
+    vectors = projector.ortho_matrix
+    left = ("left", "std" if param.shape[0] < param.shape[1] else "reverse_std")
+    if isinstance(vectors, list):
+        own.update(zip(("projector_left", "projector_right"), vectors, strict=False))
+    else:
+        own["projector_left" if getattr(projector, "proj_type", None) in left else "projector_right"] = (
+            vectors
+        )
