@@ -17,4 +17,5 @@ def split(rule: Options, selector: Options | None, context: Context) -> list[Opt
         return [{"rule": rule["rule"]}]
     fallback = context.keywords.get("fallback", rule["fallback"])
     other = fallback.get("rule") if isinstance(fallback, Mapping) else None
-    return [selector | {"rule": rule["rule"]}, {"not": selector, "rule": other or "adamw"}]
+    rest = {"any": selector["not"]} if selector.keys() == {"not"} else {"not": selector}
+    return [selector | {"rule": rule["rule"]}, rest | {"rule": other or "adamw"}]
