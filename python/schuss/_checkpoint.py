@@ -1,7 +1,7 @@
 """Loads a state dict. torch's loader would round the state to the parameter's dtype and check no shape."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -49,8 +49,11 @@ def stamp(saved: dict[str, Any]) -> dict[str, Any]:
     return {**saved, "format_version": FORMAT_VERSION}
 
 
-def load(saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engine.Engine) -> list[Group]:
-    """Checks a state dict with the live outline, then replaces state and progress. Returns the new groups."""
+def loader(
+    saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engine.Engine
+) -> Callable[[], list[Group]]:
+    """Checks a state dict with the live outline. The result replaces state and progress, and returns the new
+    groups."""
     _check_version(saved)
     saved = _foreign.translate(saved, live, host.rule)
     groups = [
@@ -69,11 +72,14 @@ def load(saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engin
                 sources[param] = entries
         index += len(group["params"])
 
-    engine.restore(groups, _progress(saved["param_groups"], groups, engine, loads))
-    _keep_reusable(host.state, sources)
-    for load in loads:
-        load.install()
-    return groups
+    def install() -> list[Group]:
+        engine.restore(groups, _progress(saved["param_groups"], groups, engine, loads))
+        _keep_reusable(host.state, sources)
+        for load in loads:
+            load.install()
+        return groups
+
+    return install
 
 
 def plain(saved: Mapping[str, Any], live: list[Group], host: Host) -> dict[str, Any]:
@@ -87,7 +93,7 @@ def plain(saved: Mapping[str, Any], live: list[Group], host: Host) -> dict[str, 
                 name = _groups.parameter_name(group, position, key)
                 local = host.local(param, None, wide, name)
                 built = _state.Load(local, _own_part(local, entries, name), saved_group, name).build({})
-                state[key] = whole(built)
+                state[key] = host.with_owned(param, whole(built))
     return {"state": state, "param_groups": groups}
 
 

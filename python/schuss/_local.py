@@ -1,6 +1,6 @@
 """Plain, contiguous stand-ins for parameters that the engine cannot read as they are."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from numbers import Real
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from schuss import _engine
+from schuss._formats import scale_name
 
 Group = dict[str, Any]
 State = MutableMapping[Tensor, dict[str, Any]]
@@ -42,6 +43,11 @@ def check_parameter(param: Tensor, grad: Tensor | None, name: str) -> None:
         check_plain(grad, f"the gradient of {name}")
     if any(step == 0 and size > 1 for step, size in zip(param.stride(), param.shape, strict=True)):
         raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
+
+
+def owned_keys(specs: Iterable[_engine.StateSpec]) -> set[str]:
+    """The names of what only a matrix's owner keeps, in any storage format."""
+    return {key for spec in specs if spec.owned for key in (spec.name, scale_name(spec.name))}
 
 
 class Ranks(Protocol):
@@ -87,6 +93,10 @@ class Local:
             self._order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
         self.weight = self._writable(weight)
         self.grad = None if grad is None else self._ordered(self.part(grad)).resolve_neg().contiguous()
+
+    @property
+    def is_owner(self) -> bool:
+        return self.courier is None or self.owner == self.courier.rank
 
     def part(self, tensor: Tensor) -> Tensor:
         """What this rank updates of the parameter or its gradient."""
@@ -170,6 +180,10 @@ class Host:
             return None
         self.locals.append(self.local(param, grad, group, name))
         return self.locals[-1]
+
+    def with_owned(self, param: Tensor, entries: dict[str, Any]) -> dict[str, Any]:
+        """A copy of a parameter's state, completed by what another rank keeps as its owner."""
+        return entries
 
     def create(self, param: Tensor, spec: _engine.StateSpec) -> Tensor:
         zeros = torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=param.device)

@@ -52,6 +52,7 @@ class Inventory:
     def __init__(self, model: Model) -> None:
         self.tensors: list[Tensor] = []
         self.described: list[Described] = []
+        self.replicators: list[nn.parallel.DistributedDataParallel] = []
         self._first_position: dict[int, int] = {}
         self._heads: set[int] = set()
         self._whole_shapes: dict[int, Sequence[int]] = {}
@@ -76,6 +77,8 @@ class Inventory:
             self._heads.add(id(module.get_output_embeddings()))  # type: ignore[operator]
         if "FullyShardedDataParallel" in classes:
             self._note_whole_shapes(module, prefix)
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self.replicators.append(module)
         in_head = in_head or id(module) in self._heads
 
         for name, tensor in module._parameters.items():

@@ -61,6 +61,7 @@ class Optimizer(torch.optim.Optimizer):
         self._ties.take(defaults, None)
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
+        self._ties.first_groups = len(self.param_groups)
         self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._all_groups = self.param_groups  # ZeRO shows one at a time
         self._parts = _in_backward.Parts()
@@ -188,9 +189,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def full_state_dict(self) -> dict[str, Any]:
         """The state dict with whole tensors on the CPU, however it is sharded. Every rank calls it."""
-        saved = self.state_dict()
-        state = saved["state"]
-        return {**saved, "state": {key: _checkpoint.whole(state[key]) for key in sorted(state)}}
+        saved, host = self.state_dict(), self._host()
+        params = [param for group in self.param_groups for param in group["params"]]
+        state = sorted(saved["state"].items())
+        whole = {key: host.with_owned(params[key], _checkpoint.whole(entries)) for key, entries in state}
+        return {**saved, "state": whole}
 
     def share_norm(
         self,
@@ -213,18 +216,22 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads one of ours or one of the rule's reference. If it does not fit, nothing is changed."""
-        self._load(state_dict)
+        self._load(self._loader(state_dict))
 
-    def _load(self, state_dict: dict[str, Any], names: Sequence[str] | None = None) -> None:
+    def _loader(
+        self, state_dict: dict[str, Any], names: Sequence[str] | None = None
+    ) -> Callable[[], list[Group]]:
         state_dict = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
         registered = () if self._holds_copies() else self._registered
         state_dict = _matching.regroup(state_dict, self.param_groups, names, registered)
+        return _checkpoint.loader(state_dict, self.param_groups, self._host(), self._engine)
+
+    def _load(self, install: Callable[[], list[Group]]) -> None:
         with _engine.Uninterrupted():
-            self.param_groups = _checkpoint.load(state_dict, self.param_groups, self._host(), self._engine)
-            self._all_groups = self.param_groups
-        self._parts.updated.clear()
+            self.param_groups = self._all_groups = install()
+            self._parts.updated.clear()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

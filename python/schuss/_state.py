@@ -9,7 +9,7 @@ from torch import Tensor
 
 from schuss import _engine, _formats
 from schuss._formats import MASTERS, BnbMoment, scale_name
-from schuss._local import Group, Local
+from schuss._local import Group, Local, owned_keys
 
 # What the engine starts afresh without harm, where a checkpoint lacks it.
 _OPTIONAL = (*MASTERS, "grad_norm_exp_avg")
@@ -29,7 +29,11 @@ class Load:
             key for key, spec in self._specs.items() if spec.extent == "element" and key not in MASTERS
         ]
         saved = _formats.from_bitsandbytes(saved, moments, name)
-        self._entries = {key: value for key, value in saved.items() if value is not None}
+        elsewhere = set() if local.is_owner else owned_keys(self._specs.values())
+        self._specs = {key: spec for key, spec in self._specs.items() if key not in elsewhere}
+        self._entries = {
+            key: value for key, value in saved.items() if value is not None and key not in elsewhere
+        }
         self.step = self._read_step(saved_group)
         self._entries["step"] = torch.tensor(float(self.step), device="cpu")
 
@@ -76,6 +80,11 @@ class Load:
 
     def _check(self, spec: _engine.StateSpec) -> None:
         key, scales = spec.name, scale_name(spec.name)
+        if spec.owned and self.step and key not in self._entries:
+            raise ValueError(
+                f"the saved state of {self._name} lacks '{key}'. Load it into the rule that saved it. If "
+                "another rank owned that matrix, save with schuss.save_checkpoint or full_state_dict()."
+            )
         if key not in self._entries and (key in _OPTIONAL or self._entries.keys() <= {"step", *_OPTIONAL}):
             return
         entry = self._saved(key, spec.shape)

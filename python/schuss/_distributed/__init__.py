@@ -1,1 +1,1 @@
-"""Many ranks. Only `ties` and `collectives` are imported by every optimizer: DTensor takes long to load."""
+"""Many ranks. Only `ties`, `owners` and `collectives` are always imported: DTensor takes long to load."""

@@ -4,9 +4,8 @@ import hashlib
 from itertools import zip_longest
 from typing import Any
 
-import torch.distributed as dist
-
-from schuss._distributed.collectives import Axis
+from schuss import _engine
+from schuss._distributed.collectives import Axis, first_problem
 from schuss._distributed.layout import Layout
 from schuss._local import Group, dtype_name
 
@@ -24,33 +23,37 @@ def _options(groups: list[Group]) -> list[str]:
     return [*clips, *(f"'{key}' at {stated(key)!r}" for key in _SHARED)]
 
 
+def _matrix_options(group: Group, rule: str) -> list[str]:
+    """The owner applies its own to every rank's part, and they decide who that is."""
+    rule, free = group.get("rule", rule), {"rule", "lr", "weight_decay", *_engine.engine_defaults()}
+    return sorted(key for key in map(str, group) if key not in free and _engine.is_option(rule, key))
+
+
 def _parameters(layout: Layout, groups: list[Group], rule: str, axis: Axis) -> list[str]:
-    lines = []
+    lines, owners = [], []
     for member in layout.members.values():
         param, group = member.param, groups[member.group]
-        if member.place is None or axis not in member.spans:
+        if axis not in member.spans:
             lines.append("a parameter that they do not share")
             continue
         formats = "".join(f", {key}={group[key]!r}" for key in _FORMATS if key in group)
+        placed = f"placed {member.place.placements}" if member.place else "copied"
         lines.append(
             f"{member.name} ({'trainable' if param.requires_grad else 'frozen'} {dtype_name(param)} of shape "
-            f"{tuple(param.shape)}, placed {member.place.placements}, {group.get('rule', rule)}{formats})"
+            f"{tuple(param.shape)}, {placed}, {group.get('rule', rule)}{formats})"
         )
-    return lines
-
-
-def _exchange(own: Any, axis: Axis) -> list[Any]:
-    everyone = [None] * axis.size
-    dist.all_gather_object(everyone, own, axis.group)
-    return everyone
+        if member.courier:
+            lines += [f"{key}={group[key]!r} for {member.name}" for key in _matrix_options(group, rule)]
+            owners.append(f"its rank {member.owner} as the owner of {member.name}")
+    return lines + owners
 
 
 def _difference(lines: list[str], axis: Axis) -> str | None:
-    digests = _exchange(hashlib.sha256("\n".join(lines).encode()).digest(), axis)
+    digests = axis.exchange(hashlib.sha256("\n".join(lines).encode()).digest())
     other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
     if other is None:
         return None
-    told = _exchange(lines if axis.rank in (0, other) else None, axis)
+    told = axis.exchange(lines if axis.rank in (0, other) else None)
     pairs = zip_longest(told[0], told[other], fillvalue="no further parameter")
     first, second = next(pair for pair in pairs if pair[0] != pair[1])
     return f"rank {axis.members[0]} has {first} where rank {axis.members[other]} has {second}"
@@ -65,8 +68,6 @@ def check(layout: Layout, groups: list[Group], rule: str) -> None:
         )
         for axis in layout.everyone
     ]
-    problem = next(filter(None, found), None)
-    for axis in layout.everyone if len(layout.everyone) > 1 else ():
-        problem = next(filter(None, _exchange(problem, axis)), None)
+    problem = first_problem(next(filter(None, found), None), layout.everyone if len(found) > 1 else ())
     if problem:
         raise ValueError(f"the ranks disagree: {problem}. Build the same model and optimizer on each.")

@@ -1,4 +1,4 @@
-"""ZeRO-1's traffic: weights out to all ranks, and gradients in to their owners.
+"""ZeRO-1's traffic: weights out to all ranks, and gradients in to the ranks that update them.
 
 A bucket is a table with one row per rank, which holds that rank's part of several tensors, or of a range of
 a large one. Two are under way at a time, so that packing overlaps sending.
@@ -82,25 +82,25 @@ def _overlap(buckets: Iterable[list[_Piece]], send: Callable[[list[_Piece]], Cal
         receive()
 
 
-def gather(weights: Sequence[Tensor], owners: Axis) -> None:
+def gather(weights: Sequence[Tensor], sharers: Axis) -> None:
     """Copies each rank's part of every tensor to all the others. They share one dtype and device."""
     dtype = weights[0].dtype
     direct: list[Any] = []
     packed = []
     for weight in weights:
-        if weight.is_cuda or not weight.is_contiguous() or weight.nbytes < DIRECT_BYTES * owners.size:
+        if weight.is_cuda or not weight.is_contiguous() or weight.nbytes < DIRECT_BYTES * sharers.size:
             packed.append(weight)
             continue
-        for rank, part in enumerate(weight.chunk(owners.size)):
-            direct.append(dist.broadcast(part, group=owners.group, group_src=rank, async_op=True))
+        for rank, part in enumerate(weight.chunk(sharers.size)):
+            direct.append(dist.broadcast(part, group=sharers.group, group_src=rank, async_op=True))
 
     def send(bucket: list[_Piece]) -> Callable[[], None]:
-        table = _new_table(bucket, owners.size, dtype)
-        own = table[owners.rank]
+        table = _new_table(bucket, sharers.size, dtype)
+        own = table[sharers.rank]
         for piece in bucket:
-            part = piece.part(owners.rank)
+            part = piece.part(sharers.rank)
             piece.slot(own)[: len(part)].copy_(part)
-        work: Any = dist.all_gather_into_tensor(table.view(-1), own, owners.group, async_op=True)
+        work: Any = dist.all_gather_into_tensor(table.view(-1), own, sharers.group, async_op=True)
 
         def receive() -> None:
             work.wait()
@@ -110,28 +110,28 @@ def gather(weights: Sequence[Tensor], owners: Axis) -> None:
 
         return receive
 
-    _overlap(_buckets(packed, owners.size, dtype), send)
+    _overlap(_buckets(packed, sharers.size, dtype), send)
     for work in direct:
         work.wait()
 
 
-def reduce_scatter(grads: Sequence[Tensor], means: Sequence[Tensor], owners: Axis) -> None:
+def reduce_scatter(grads: Sequence[Tensor], means: Sequence[Tensor], sharers: Axis) -> None:
     """Fills `means` with this rank's part of the mean of `grads` over the ranks, summed in float32."""
 
     def send(bucket: list[_Piece]) -> Callable[[], None]:
-        table = _new_table(bucket, owners.size, torch.float32)
+        table = _new_table(bucket, sharers.size, torch.float32)
         for piece in bucket:
             for view, slot in piece.pairs(table):
                 slot.copy_(view)
         own = torch.empty_like(table[0])
-        work: Any = dist.reduce_scatter_tensor(own, table.view(-1), group=owners.group, async_op=True)
+        work: Any = dist.reduce_scatter_tensor(own, table.view(-1), group=sharers.group, async_op=True)
 
         def receive() -> None:
             work.wait()
             for piece in bucket:
                 mean = means[piece.number][piece.rows]
-                torch.div(piece.slot(own)[: len(mean)], owners.size, out=mean)
+                torch.div(piece.slot(own)[: len(mean)], sharers.size, out=mean)
 
         return receive
 
-    _overlap(_buckets(grads, owners.size, torch.float32), send)
+    _overlap(_buckets(grads, sharers.size, torch.float32), send)

@@ -1,6 +1,7 @@
 """Small exchanges between ranks. Each gathers and then combines locally, so all ranks get the same bits."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,12 @@ class Axis:
         dist.all_gather_into_tensor(everyone, own, self.group)
         return everyone.view(self.size, len(own))
 
+    def exchange(self, own: Any) -> list[Any]:
+        """Every rank's object."""
+        everyone = [None] * self.size
+        dist.all_gather_object(everyone, own, self.group)
+        return everyone
+
     def all_gather(self, own: Tensor, everyone: Tensor) -> None:
         if own.device.type in self._carries:
             dist.all_gather_into_tensor(everyone, own, self.group)
@@ -67,6 +74,13 @@ class Replicas:
 
 def on_any_rank(holds: Tensor | bool, group: "dist.ProcessGroup | None" = None) -> bool:
     return bool(largest(torch.as_tensor(holds).reshape(1).float(), [Axis(group)] if is_distributed() else []))
+
+
+def first_problem(own: str | None, axes: Iterable[Axis]) -> str | None:
+    """What the first rank with a problem says of it, on every rank."""
+    for axis in axes:
+        own = next(filter(None, axis.exchange(own)), None)
+    return own
 
 
 def _plain(loss: Tensor) -> Tensor:

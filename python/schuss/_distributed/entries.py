@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from schuss import _engine
 from schuss._distributed.host import ShardedLocal, local_tensor
 from schuss._distributed.layout import Place
-from schuss._local import Local
+from schuss._local import Local, owned_keys
 
 
 def _is_part(entry: DTensor, place: Place) -> bool:
@@ -42,9 +42,12 @@ def own_part(local: Local, saved: Mapping[str, Any], name: str) -> dict[str, Any
 
 
 def _cut(wholes: dict[str, Tensor], local: Local, place: Place, name: str) -> dict[str, Any]:
-    extents = {spec.name: spec.extent for spec in local.specs()}
+    specs = local.specs()
+    extents, owned = {spec.name: spec.extent for spec in specs}, owned_keys(specs)
     parts: dict[str, Any] = {}
     for key, whole in wholes.items():
+        if key in owned:
+            continue
         if whole.shape != place.whole:
             if extents.get(key) == "element":
                 raise ValueError(

@@ -13,6 +13,7 @@ from schuss import _engine
 from schuss._distributed import agreement, buckets
 from schuss._distributed.collectives import Axis, largest
 from schuss._distributed.layout import Layout, Member, Place
+from schuss._distributed.owners import owned_state
 from schuss._local import Group, Host, Local, State, check_plain
 
 
@@ -35,7 +36,7 @@ class ShardedLocal(Local):
 
     def allocate(self, spec: _engine.StateSpec) -> Tensor:
         zeros = super().allocate(spec)
-        return self.place.wrap(zeros) if spec.extent in ("element", "block") else zeros
+        return self.place.wrap(zeros) if spec.extent in ("element", "block") and not spec.owned else zeros
 
     def unwrap(self, entry: Tensor) -> Tensor:
         return local_tensor(entry)
@@ -57,13 +58,13 @@ def _cut_first(tensor: Tensor, member: Member) -> Tensor:
     return tensor.detach().movedim(dim, 0) if dim else tensor.detach()
 
 
-def _by_owners(members: Iterable[Member]) -> Iterable[tuple[Axis, list[Member]]]:
+def _by_sharers(members: Iterable[Member]) -> Iterable[tuple[Axis, list[Member]]]:
     """Those under ZeRO-1, in sets that can share buckets."""
     sets: dict[tuple[Axis, object], list[Member]] = defaultdict(list)
     for member in members:
-        if member.owners is not None:
-            sets[member.owners, member.seen].append(member)
-    return ((owners, found) for (owners, _), found in sets.items())
+        if member.sharers is not None:
+            sets[member.sharers, member.seen].append(member)
+    return ((sharers, found) for (sharers, _), found in sets.items())
 
 
 class ShardedHost(Host):
@@ -79,11 +80,12 @@ class ShardedHost(Host):
         if not self._layout.agreed:
             agreement.check(self._layout, self._groups, self.rule)
             self._layout.agreed = True
+            self._drop_what_others_own()
         if needs_grad and any(group.get("reduce_grads") for group in self._groups):
             members = [m for m in self._layout.members.values() if self._groups[m.group].get("reduce_grads")]
             self._means = dict.fromkeys(id(member.param) for member in members)
-            for owners, found in _by_owners(m for m in members if m.param.requires_grad):
-                self._reduce(found, owners)
+            for sharers, found in _by_sharers(m for m in members if m.param.requires_grad):
+                self._reduce(found, sharers)
 
     def only_zeros(self, grads: Sequence[Tensor]) -> bool:
         self.prepare(needs_grad=False)
@@ -101,7 +103,7 @@ class ShardedHost(Host):
                 grad = _placed_like(grad, param)
                 check_plain(grad, f"the gradient of {name}")
             local = ShardedLocal(self, member, member.place, grad, group)
-        local.counted = member.counted
+        local.counted, local.courier, local.owner = member.counted, member.courier, member.owner
         return local
 
     def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local | None:
@@ -112,11 +114,28 @@ class ShardedHost(Host):
             return self.locals[-1]
         return super().localize(param, grad, group, name)
 
+    def with_owned(self, param: Tensor, entries: dict[str, Any]) -> dict[str, Any]:
+        member = self._layout.members[id(param)]
+        if member.courier is None or not (keys := self._owned(member)):
+            return entries
+        owned = {key: entry for key, entry in entries.items() if key in keys}
+        return {**entries, **member.courier.announce(member.owner, owned)}
+
     def run(self, engine: _engine.Engine) -> None:
         super().run(engine)
         members = (self._layout.members[id(local.param)] for local in self.locals)
-        for owners, found in _by_owners(member for member in members if member.sharded_over):
-            buckets.gather([_cut_first(member.param, member) for member in found], owners)
+        for sharers, found in _by_sharers(member for member in members if member.sharded_over):
+            buckets.gather([_cut_first(member.param, member) for member in found], sharers)
+
+    def _owned(self, member: Member) -> set[str]:
+        return owned_state(member.param, self._groups[member.group], self.rule)
+
+    def _drop_what_others_own(self) -> None:
+        """Left from before the matrix had an owner, it would grow stale and could end up in a checkpoint."""
+        for member in self._layout.members.values():
+            if not member.is_owner and (entries := self.state.get(member.param)):
+                for key in self._owned(member):
+                    entries.pop(key, None)
 
     def _grad(self, member: Member) -> Tensor | None:
         main = (
@@ -127,12 +146,12 @@ class ShardedHost(Host):
             check_plain(grad, f"the gradient of {member.name}")
         return grad
 
-    def _reduce(self, members: list[Member], owners: Axis) -> None:
+    def _reduce(self, members: list[Member], sharers: Axis) -> None:
         """Averages gradients over the ranks. A missing one counts as zeros, unless all ranks lack it."""
         grads = [self._grad(member) for member in members]
         has = torch.tensor([grad is not None for grad in grads], dtype=torch.int32, device="cpu")
         anywhere = has.to(members[0].param.device, non_blocking=True, copy=True)
-        dist.all_reduce(anywhere, group=owners.group)
+        dist.all_reduce(anywhere, group=sharers.group)
         # Reading the answer would wait for the GPU, and a rank that has every gradient knows it.
         present = (has if has.all() else anywhere).tolist()
 
@@ -147,5 +166,5 @@ class ShardedHost(Host):
                 wholes.append(_cut_first(whole, member))
                 means.append(_cut_first(mean, member))
             else:
-                mean.copy_(owners.gathered(whole.detach().float().reshape(1)).mean())
-        buckets.reduce_scatter(wholes, means, owners)
+                mean.copy_(sharers.gathered(whole.detach().float().reshape(1)).mean())
+        buckets.reduce_scatter(wholes, means, sharers)

@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.distributed.tensor._utils import (
+    _compute_local_shape_and_global_offset,
+    compute_local_shape_and_global_offset,
+)
 
-from schuss import _groups
+from schuss import _engine, _groups
+from schuss._distributed import owners
 from schuss._distributed.collectives import Axis, Replicas
+from schuss._distributed.courier import MeshCourier
 from schuss._local import Group, Ranks
 
 if TYPE_CHECKING:
@@ -70,6 +75,13 @@ class Place:
     def even_columns(self) -> bool:
         return not self.whole or self.whole[-1] % self.column_parts == 0
 
+    def box_at(self, coordinates: Sequence[int]) -> tuple[slice, ...]:
+        """Where the part of any rank of the mesh lies in the whole."""
+        shape, offset = _compute_local_shape_and_global_offset(
+            self.whole, self.mesh.shape, list(coordinates), self.placements
+        )
+        return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
+
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor with the parameter's shape, or with a value for each of its blocks."""
         for dim in set(self.cuts.values()):
@@ -96,9 +108,15 @@ class Member:
     seen: tuple[torch.dtype, torch.device]
     place: Place | None = None
     spans: Sequence[Axis] = ()  # the dimensions of its mesh
-    owners: Axis | None = None  # under ZeRO-1, the ranks that share its update
+    sharers: Axis | None = None  # under ZeRO-1, the ranks that share its update
+    courier: MeshCourier | None = None  # under a matrix rule
+    owner: int = 0
     sharded_over: int = 0
     counted: bool = True
+
+    @property
+    def is_owner(self) -> bool:
+        return self.courier is None or self.owner == self.courier.rank
 
     def is_cut_by(self, axis: Axis) -> bool:
         return self.place is not None and any(self.spans[dim] is axis for dim in self.place.cuts)
@@ -107,7 +125,7 @@ class Member:
 class Layout:
     """Made without a word to any other rank, and kept while the parameters stay the same."""
 
-    def __init__(self, groups: list[Group], ties: Ties) -> None:
+    def __init__(self, groups: list[Group], ties: Ties, rule: str) -> None:
         self.agreed = False
         self._axes: dict[tuple[int, ...], Axis] = {}
         self._axis_of_group: dict[ProcessGroup | None, Axis] = {}
@@ -121,6 +139,9 @@ class Layout:
                     self._follow(member, param, group)
                 elif group.get("shard"):
                     self._split(member, self._axis(ties.shard.get(number, ties.shard.get(None))))
+                elif ties.shares_work(param, group, rule):
+                    member.spans = [self._axis(ties.replicas[param])]
+        self._find_owners(groups, ties, rule)
 
         # In an order on which ranks agree even if their parameters do not: nearest neighbours first.
         self.spans = sorted(self._axes.values(), key=lambda a: (a.members[-1] - a.members[0], a.size))
@@ -157,15 +178,34 @@ class Layout:
         member.place = Place.of(param.shape, mesh, param.placements)
         member.spans = [self._axis(mesh.get_group(dim)) for dim in range(mesh.ndim)]
 
-    def _split(self, member: Member, owners: Axis) -> None:
+    def _split(self, member: Member, sharers: Axis) -> None:
         param = member.param
-        key = (owners, param.device.type)
+        key = (sharers, param.device.type)
         if key not in self._meshes:
-            group = owners.group or torch.distributed.group.WORLD
+            group = sharers.group or torch.distributed.group.WORLD
             self._meshes[key] = DeviceMesh.from_group(group, param.device.type)  # type: ignore[arg-type]
-        placement = Shard(_dim_to_cut(param.shape, owners.size)) if param.ndim else Replicate()
+        placement = Shard(_dim_to_cut(param.shape, sharers.size)) if param.ndim else Replicate()
         member.place = Place.of(param.shape, self._meshes[key], [placement])
-        member.spans, member.owners = [owners], owners
+        member.spans, member.sharers = [sharers], sharers
+
+    def _find_owners(self, groups: list[Group], ties: Ties, rule: str) -> None:
+        is_matrix = [_engine.is_matrix_rule(group, rule) for group in groups]
+        shared = {i: m for i, m in enumerate(self.members.values()) if m.spans and is_matrix[m.group]}
+        matrices = (
+            owners.Matrix(
+                member.param,
+                team=tuple(axis.members for axis in member.spans),
+                work=_engine.matrix_work(groups[member.group], rule, member.param.shape),
+                keeps_state=bool(owners.owned_state(member.param, groups[member.group], rule)),
+                turn=max(0, member.group + 1 - ties.first_groups),
+            )
+            for member in shared.values()
+        )
+        ties.deeds = owners.assign(matrices, ties.deeds)
+        couriers = {spans: MeshCourier(spans) for spans in {tuple(m.spans) for m in shared.values()}}
+        for number, member in shared.items():
+            member.courier, member.owner = couriers[tuple(member.spans)], ties.deeds[member.param].owner
+            member.courier.add(number, member.owner, member.place)
 
     def _replicas(self) -> Replicas | None:
         trainable = [m for m in self.members.values() if m.param.requires_grad]
@@ -187,7 +227,8 @@ class Layout:
             copies += [expert] if expert and not is_expert else []
             member.counted = not getattr(param, "shared", False) and all(axis.rank == 0 for axis in copies)
             for axis, differs in ((tensor, is_slice), (expert, is_expert)):
-                if differs and axis and member.owners and len({*axis.members} & {*member.owners.members}) > 1:
+                sharers = member.sharers.members if member.sharers else ()
+                if differs and axis and len({*axis.members} & {*sharers}) > 1:
                     raise ValueError(
                         f"{member.name} differs between the ranks over which 'shard' would split it. Give "
                         "its group, as 'shard', the process group of the ranks with copies of it."

@@ -20,8 +20,11 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from schuss._distributed.collectives import is_distributed
+from schuss import _engine
+from schuss._distributed.collectives import Axis, first_problem, is_distributed
 from schuss._distributed.layout import Place
+from schuss._distributed.owners import owned_state
+from schuss._formats import MASTERS
 from schuss._local import Group
 from schuss._model import Inventory
 from schuss._optimizer import Optimizer
@@ -84,19 +87,15 @@ def load_checkpoint(
     _check_weights(weights, stored, path)
 
     # The state is read as it was saved. Read into the live tensors, 8-bit codes would be cast like numbers.
-    layout = optimizer._ties.layout(optimizer.param_groups)
-    members = layout.members.values() if layout else ()
-    places = {name: member.place for name, member in zip(names, members, strict=False)}
-    state: dict[str, dict[str, Any]] = {}
-    for name, key in (where[1:] for where in stored if where[0] == "state"):
-        scales = stored.get(("state", name, f"{key}_scale"))
-        state.setdefault(name, {})[key] = _room_for(stored["state", name, key], places.get(name), scales)
-    content: dict[str, Any] = {"model": weights, "state": state, "run": None}
+    content: dict[str, Any] = {"state": _room_for_state(stored, optimizer, names), "run": None}
+    _quietly(load, content, path)
+    saved, extra = content["run"]
+    install = _on_all_or_none(lambda: optimizer._loader({**saved, "state": content["state"]}, names))
+
+    content = {"model": weights}
     _quietly(load, content, path)
     set_model_state_dict(model, content["model"])
-
-    saved, extra = content["run"]
-    optimizer._load({**saved, "state": content["state"]}, names)
+    optimizer._load(install)
     return dict(extra)
 
 
@@ -129,6 +128,32 @@ def _check_weights(weights: Mapping[str, Any], stored: Mapping[tuple[str, ...], 
                 f"of shape {tuple(s[name] or ())}" if name in s else "missing" for s in (saved, live)
             )
             raise ValueError(f'"{name}" is {there} in {path}, but {here} in the model. Build the same model.')
+
+
+def _sharded_state(param: Tensor, group: Group, rule: str) -> set[str]:
+    specs = _engine.state_specs(group, rule, "float32", param.shape)
+    return {*MASTERS, *(spec.name for spec in specs if not spec.owned)}
+
+
+def _room_for_state(
+    stored: Mapping[tuple[str, ...], Any], optimizer: Optimizer, names: list[str]
+) -> dict[str, dict[str, Any]]:
+    """A matrix's owned state is read whole, and by its owner alone."""
+    groups, rule = optimizer.param_groups, optimizer._rule
+    layout = optimizer._ties.layout(groups, rule)
+    members = dict(zip(names, layout.members.values(), strict=True)) if layout else {}
+    owned = {name: owned_state(m.param, groups[m.group], rule) for name, m in members.items() if m.courier}
+    # Saved options may call for owned state that the live ones do not know of, so what is cut is named.
+    sharded = {name: _sharded_state(members[name].param, groups[members[name].group], rule) for name in owned}
+    state: dict[str, dict[str, Any]] = {}
+    for name, key in (where[1:] for where in stored if where[0] == "state"):
+        member = members.get(name)
+        if member and not member.is_owner and key in owned[name]:
+            continue
+        scales = stored.get(("state", name, f"{key}_scale"))
+        place = member.place if member and (not owned.get(name) or key in sharded[name]) else None
+        state.setdefault(name, {})[key] = _room_for(stored["state", name, key], place, scales)
+    return state
 
 
 def _room_for(stored: Any, place: Place | None, scales: Any) -> Tensor | None:
@@ -175,6 +200,18 @@ def _first_rank_says(find: Callable[[], Any]) -> Any:
     if isinstance(answer[0], OSError):
         raise answer[0]
     return answer[0]
+
+
+def _on_all_or_none(check: Callable[[], Any]) -> Any:
+    """Only an owner sees what is wrong with its state. The others would go on, and wait for it."""
+    result, problem = None, None
+    try:
+        result = check()
+    except ValueError as error:
+        problem = str(error)
+    if problem := first_problem(problem, [Axis()] if is_distributed() else []):
+        raise ValueError(problem)
+    return result
 
 
 def _quietly(operation: Callable[..., Any], content: dict[str, Any], path: Path) -> None:
