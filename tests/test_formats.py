@@ -55,6 +55,20 @@ def test_replicas_agree_whatever_their_instruction_set_threads_and_random_state(
         assert_same_bits(results[-1], results[0])
 
 
+def test_instruction_sets_agree_on_8_bit_state_from_denormals_to_the_largest_float(monkeypatch):
+    octaves = torch.linspace(-149, 127, 64)[:, None] - torch.rand(64, 300) * torch.randint(40, (64, 1))
+    grad = torch.randn(64, 300).sign() * 2**octaves
+    grad[::3, ::7] = 0
+    grad[-1, :2] = torch.finfo().max
+    results = []
+    for instruction_set in _engine.instruction_sets():
+        monkeypatch.setenv("SCHUSS_ISA", instruction_set)
+        _, opt = steps_with(grad, 3, torch.zeros(64, 300), betas=(0.01, 0.5), state_dtype="int8")
+        assert opt.plain_state_dict()["state"][0]["exp_avg"].isfinite().all()
+        results.append(snapshot(opt))
+        assert_same_bits(results[-1], results[0])
+
+
 @every_rule
 @every_format
 @pytest.mark.filterwarnings("ignore:schuss skipped")

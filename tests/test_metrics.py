@@ -39,6 +39,17 @@ def test_metrics_describe_the_values_before_clipping_and_update_as_float64_does(
     assert opt.metrics() == pytest.approx(expected, rel=2e-7, abs=1e-9)
 
 
+@pytest.mark.parametrize("exponent", [-140, -75, -65, -49, 0, 58, 64, 124])
+def test_metrics_of_a_large_tensor_neither_overflow_nor_underflow(exponent, device):
+    p = torch.nn.Parameter((1 + torch.rand(70000, device=device)) * 2.0**exponent)
+    p.data[:1000] = 0
+    p.grad = torch.zeros_like(p)
+    expected = summary("param/0", p)
+    opt = schuss.SGD([p], metrics_every=1)
+    opt.step()
+    assert {key: opt.metrics()[key] for key in expected} == pytest.approx(expected, rel=2e-7, abs=0)
+
+
 def test_the_figures_of_a_small_example(device):
     p = torch.zeros(3, device=device, requires_grad=True)
     p.grad = torch.tensor([3.0, -4.0, 0.0], device=device)

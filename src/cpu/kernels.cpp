@@ -1,7 +1,8 @@
 /// The CPU sweeps, built once per instruction set under the name SCHUSS_SWEEP.
 ///
 /// A tile is decoded into fp32 in L1, run through the rule, and encoded again, so the code grows as rules
-/// plus formats and not as their product. Data that is fp32 already is used where it lies.
+/// plus formats and not as their product. Data that is fp32 already is used where it lies, and the
+/// commonest bf16 weights and gradients are decoded inside the rule's loop.
 #include "cpu/kernels.h"
 
 #include "cpu/summary.h"
@@ -15,54 +16,83 @@ SCHUSS_INLINE constexpr bool has(u32 planes, int p) { return (planes >> p & 1) !
 /// One tile as a rule's pass sees it. Every array is padded to a multiple of kLanes.
 struct Operands {
   float* planes[kPlanes];
-  const float* grad;
+  Plane weight, grad;  ///< What is read of them starts at `offset`.
+  i64 offset;
   const float* columns;
   float row;
   float* terms[rules::kMaxSums];
   float* line;
 };
 
-template <class Rule, class Pass, bool kSums>
+using Runner = void (*)(const Operands&, int count, const TensorStep&);
+
+/// Reads the weight and the gradient through codecs, and leaves all that it writes in `planes`.
+template <class Rule, class Pass, bool kSums, class Weight = formats::Fp32, class Grad = formats::Fp32>
 void run_pass(const Operands& operands, int count, const TensorStep& step) {
   constexpr rules::Access kAccess = Pass::kAccess;
+  constexpr int kStride = std::is_same_v<Weight, formats::Fp32> ? kLanes : kBatch;
   const Operands o = operands;
+  const Stored<Weight> weight(o.weight, o.offset);
+  const Stored<Grad> grad(o.grad, o.offset);
   const auto coefficients = step.coefficients.get<typename Rule::Coefficients>();
   const float scale = step.grad_scale;
   const float limit = step.grad_limit;
-  const auto run_vector = [&](int i) __attribute__((always_inline)) {
+  const auto run_vector = [&](i64 i) __attribute__((always_inline)) {
     rules::Element<Floats> e = {};
     Floats* const values[] = {&e.weight, &e.state[0], &e.state[1], &e.state[2]};
-    if constexpr (kAccess.grad) e.grad = lane::clamp(scale * lane::read<Floats>(o.grad + i), limit);
+    if constexpr (kAccess.grad) e.grad = lane::clamp(scale * grad.decode(i), limit);
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
-      if (has(kAccess.reads | kAccess.writes, p)) *values[p] = lane::read<Floats>(o.planes[p] + i);
+      if (has(kAccess.reads | kAccess.writes, p))
+        *values[p] = p == 0 ? weight.decode(i) : lane::read<Floats>(o.planes[p] + i);
     }
     if constexpr (kAccess.line_factors) {
       e.row = lane::splat<Floats>(o.row);
       e.column = lane::read<Floats>(o.columns + i);
     }
     Pass::run(e, coefficients);
+    // Last plane first: with no other store before it, the compiler drops the store of one that is unchanged.
     SCHUSS_UNROLL
-    for (int p = 0; p < kPlanes; ++p) {
+    for (int p = kPlanes - 1; p >= 0; --p) {
       if (has(kAccess.writes, p)) lane::write(o.planes[p] + i, *values[p]);
     }
     SCHUSS_UNROLL
     for (int s = 0; s < (kSums ? kAccess.sums : 0); ++s) lane::write(o.terms[s] + i, e.sum[s]);
     if constexpr (kAccess.line_sums) lane::write(o.line + i, e.line);
   };
-  for (int line = 0; line < count; line += kLanes) {
-    if constexpr (kAccess.grad) prefetch(o.grad + line);
+  for (i64 i = 0; i < count; i += kStride) {
+    if constexpr (kAccess.grad) grad.template prefetch<kStride>(i);
+    if constexpr (has(kAccess.reads | kAccess.writes, 0)) weight.template prefetch<kStride>(i);
     SCHUSS_UNROLL
-    for (int p = 0; p < kPlanes; ++p) {
-      if (has(kAccess.reads | kAccess.writes, p)) prefetch(o.planes[p] + line);
+    for (int p = 1; p < kPlanes; ++p) {
+      if (has(kAccess.reads | kAccess.writes, p)) prefetch<kStride>(o.planes[p] + i);
     }
     SCHUSS_UNROLL
-    for (int k = 0; k < kLanes; k += kWidth) run_vector(line + k);
+    for (int k = 0; k < kStride; k += kWidth) run_vector(i + k);
   }
 }
 
+/// The pass for whole tiles of the usual bf16 formats, which it decodes while its divisions are under way.
+template <class Rule, class Pass>
+Runner direct_runner(const Variant& v) {
+  using formats::Bf16, formats::Split;
+  if constexpr (Pass::kAccess.grad && has(Pass::kAccess.writes, 0)) {
+    if (v.grad != formats::kBf16 || !has(v.reads, 0) || v.summarise != 0 || v.sums > 0) return nullptr;
+    if (v.planes[0] == formats::kStochasticBf16) return run_pass<Rule, Pass, false, Bf16, Bf16>;
+    if (v.planes[0] == formats::kSplit16) return run_pass<Rule, Pass, false, Split<i16>, Bf16>;
+    if (v.planes[0] == formats::kSplit8) return run_pass<Rule, Pass, false, Split<i8>, Bf16>;
+  }
+  return nullptr;
+}
+
+/// Over many small tensors each chunk is a job, and the search for it would be a good part of the work.
+SCHUSS_INLINE const Job& job_of(const Launch& l, i64 chunk) {
+  const bool own = chunk < l.job_count && l.jobs[chunk].first_chunk == chunk && l.jobs[chunk].chunks > 0;
+  return own ? l.jobs[chunk] : l.job_of(chunk);
+}
+
 void measure(const Variant& variant, const Launch& l, i64 number) {
-  const Job& job = l.job_of(number);
+  const Job& job = job_of(l, number);
   const Chunk chunk = job.chunk(number);
   TypeList<formats::Fp32, formats::Bf16, formats::Fp16>::at(variant.grad, [&]<class Codec>(Codec) {
     const auto* words = static_cast<const typename Codec::Word*>(l.tensors[job.tensor].grad) + chunk.column;
@@ -83,7 +113,7 @@ class Sweep {
       : v_(variant),
         l_(launch),
         number_(number),
-        job_(launch.job_of(number)),
+        job_(job_of(launch, number)),
         tensor_(launch.tensors[job_.tensor]),
         step_(launch.tensor_steps[tensor_.id]),
         grad_(Stream::of(variant.grad)) {
@@ -91,6 +121,7 @@ class Sweep {
       Rule::Passes::at(v_.pass, [&]<class Pass>(Pass) {
         access_ = Pass::kAccess;
         pass_ = v_.sums > 0 ? run_pass<Rule, Pass, (Pass::kAccess.sums > 0)> : run_pass<Rule, Pass, false>;
+        direct_pass_ = direct_runner<Rule, Pass>(v_);
       });
     });
     for (int p = 0; p < kPlanes; ++p) {
@@ -112,9 +143,10 @@ class Sweep {
     if (line_sums) clear(column_sums_, ceil_div(chunk.columns, kWidth) * kWidth);
     for (i64 row = chunk.row; row < chunk.row + chunk.rows; ++row) {
       Sum row_sum = {};
-      for (i64 done = 0; done < chunk.columns; done += kBlock) {
+      Tile tile = Tile::at(tensor_, chunk.matrix, row, chunk.column);
+      for (i64 done = 0; done < chunk.columns; done += kBlock, advance(tile)) {
         const int count = int(lesser<i64>(kBlock, chunk.columns - done));
-        run_tile(Tile::at(tensor_, chunk.matrix, row, chunk.column + done), count);
+        run_tile(tile, count);
         if (!line_sums) continue;
         add_terms(line_, count, row_sum);
         for (int i = 0; i < count; i += kWidth) {
@@ -140,6 +172,13 @@ class Sweep {
     __builtin_memset(values, 0, count * sizeof(float));
   }
 
+  SCHUSS_INLINE static void advance(Tile& tile) {
+    tile.offset += kBlock;
+    tile.block += 1;
+    tile.column_line += kBlock;
+    tile.position += kBlock;
+  }
+
   SCHUSS_INLINE void run_tile(const Tile& tile, int count) {
     const bool whole_lines = count % kLanes == 0;
     const auto fetch = [&](const Stream& stream, formats::Format format, const Plane& plane, float* buffer) {
@@ -147,14 +186,24 @@ class Sweep {
       stream.decode(plane, tile, count, buffer);
       return buffer;
     };
+    const bool direct = direct_pass_ != nullptr && count == kBlock;
     Operands o = {.columns = columns_, .terms = {terms_[0], terms_[1], terms_[2]}, .line = line_};
+    SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
-      o.planes[p] =
-          has(v_.reads, p) ? fetch(streams_[p], v_.planes[p], tensor_.planes[p], values_[p]) : values_[p];
+      const bool fetched = has(v_.reads, p) && (p > 0 || !direct);
+      o.planes[p] = fetched ? fetch(streams_[p], v_.planes[p], tensor_.planes[p], values_[p]) : values_[p];
       if (has(v_.summarise, p)) summaries_[p].add<formats::Fp32, false>(o.planes[p], count);
     }
     if (!step_.active) return;
-    if (access_.grad) o.grad = fetch(grad_, v_.grad, {const_cast<void*>(tensor_.grad)}, grads_);
+    const Plane grad = {const_cast<void*>(tensor_.grad)};
+    if (direct) {
+      o.weight = tensor_.planes[0];
+      o.grad = grad;
+      o.offset = tile.offset;
+    } else {
+      o.weight = {o.planes[0]};
+      if (access_.grad) o.grad = {fetch(grad_, v_.grad, grad, grads_)};
+    }
     if (v_.factored && access_.line_factors) {
       o.row = l_.line_factors[tile.row_line];
       if (whole_lines) {
@@ -163,9 +212,17 @@ class Sweep {
         decode<formats::Fp32>({l_.line_factors}, {.offset = tile.column_line}, count, columns_);
       }
     }
-    pass_(o, count, step_);
+    (direct ? direct_pass_ : pass_)(o, count, step_);
     for (int s = 0; s < v_.sums; ++s) add_terms(terms_[s], count, sums_[s]);
+    // A scale is the end of a long chain of steps, which the processor overlaps with the drawing of noise.
+    SCHUSS_UNROLL
+    for (int p = 0; p < kPlanes; ++p) {
+      if (streams_[p].choose_scale != nullptr && has(v_.writes, p)) {
+        streams_[p].choose_scale(tensor_.planes[p], tile, count, values_[p]);
+      }
+    }
     if (noisy_) draw_noise(step_.noise_key + tile.position, count, noise_);
+    SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
       if (has(v_.writes, p) && o.planes[p] == values_[p]) {
         streams_[p].encode(tensor_.planes[p], tile, count, values_[p], noise_, p);
@@ -181,8 +238,8 @@ class Sweep {
   const TensorStep& step_;
 
   rules::Access access_;
-  void (*pass_)(const Operands&, int, const TensorStep&) = nullptr;
-  Stream grad_, streams_[kPlanes];
+  Runner pass_ = nullptr, direct_pass_ = nullptr;
+  Stream grad_, streams_[kPlanes] = {};
   bool noisy_ = false;
 
   Sum sums_[rules::kMaxSums] = {};

@@ -7,6 +7,7 @@ namespace schuss::cpu {
 namespace {
 
 using lane::Doubles;
+using lane::Wide;
 
 /// Element i of a run is added to lane i % kLanes in double, and the lanes are added up in order at the end.
 struct Sum {
@@ -14,13 +15,13 @@ struct Sum {
   Doubles parts[kVectors];
 
   /// `x` is the `k`-th vector of a run of kLanes elements.
-  SCHUSS_INLINE void add(int k, Floats x) {
-    parts[2 * k] += lane::widen<0>(x);
-    parts[2 * k + 1] += lane::widen<1>(x);
+  SCHUSS_INLINE void add(int k, Wide x) {
+    parts[2 * k] += x.low;
+    parts[2 * k + 1] += x.high;
   }
-  SCHUSS_INLINE void add_square(int k, Floats x) {
-    parts[2 * k] = lane::add_square(parts[2 * k], lane::widen<0>(x));
-    parts[2 * k + 1] = lane::add_square(parts[2 * k + 1], lane::widen<1>(x));
+  SCHUSS_INLINE void add_square(int k, Wide x) {
+    parts[2 * k] = lane::add_square(parts[2 * k], x.low);
+    parts[2 * k + 1] = lane::add_square(parts[2 * k + 1], x.high);
   }
 
   [[nodiscard]] SCHUSS_INLINE double total() const {
@@ -35,8 +36,8 @@ struct Sum {
   }
 };
 
-/// Calls `visit(k, values, valid)` for each vector of a run, `k` being its place among kLanes elements.
-/// Lanes past the end are zero in both.
+/// Calls `visit(k, values, wide, valid)` for each vector of a run, `k` being its place among kLanes elements.
+/// Lanes past the end are zero in all three.
 template <class Codec, bool kFromMemory, class Visit>
 SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
   const auto* words = static_cast<const typename Codec::Word*>(data);
@@ -45,7 +46,13 @@ SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
     if constexpr (kFromMemory) prefetch(words + i + 2048 / sizeof(*words));
     SCHUSS_UNROLL
     for (int k = 0; k < kLanes / kWidth; ++k) {
-      visit(k, Codec::decode(formats::Coded<Floats>{lane::load(words + i + k * kWidth)}, 0), ~Words{});
+      const auto* at = words + i + k * kWidth;
+      const Floats x = Codec::decode(formats::Coded<Floats>{lane::load(at)}, 0);
+      if constexpr (std::is_same_v<Codec, formats::Fp32>) {
+        visit(k, x, lane::load_wide(at), ~Words{});
+      } else {
+        visit(k, x, lane::widen(x), ~Words{});
+      }
     }
   }
   SCHUSS_UNROLL
@@ -54,7 +61,8 @@ SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
     const i64 left = lesser<i64>(kWidth, count - i);
     Words valid;
     for (int j = 0; j < kWidth; ++j) valid[j] = j < left ? ~0U : 0;
-    visit(k, Codec::decode(formats::Coded<Floats>{load_some(words + i, left)}, 0), valid);
+    const Floats x = Codec::decode(formats::Coded<Floats>{load_some(words + i, left)}, 0);
+    visit(k, x, lane::widen(x), valid);
   }
 }
 
@@ -62,16 +70,17 @@ SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
 SCHUSS_INLINE void add_terms(const float* terms, int count, Sum& total) {
   Floats lanes[kLanes / kWidth] = {};
   each_vector<formats::Fp32, false>(
-      terms, count, [&](int k, Floats x, Words) __attribute__((always_inline)) { lanes[k] += x; });
+      terms, count, [&](int k, Floats x, Wide, Words) __attribute__((always_inline)) { lanes[k] += x; });
   SCHUSS_UNROLL
-  for (int k = 0; k < kLanes / kWidth; ++k) total.add(k, lanes[k]);
+  for (int k = 0; k < kLanes / kWidth; ++k) total.add(k, lane::widen(lanes[k]));
 }
 
 template <class Codec>
 double sum_of_squares(const void* data, i64 count) {
   Sum sum = {};
   each_vector<Codec, true>(
-      data, count, [&](int k, Floats x, Words) __attribute__((always_inline)) { sum.add_square(k, x); });
+      data,
+      count, [&](int k, Floats, Wide x, Words) __attribute__((always_inline)) { sum.add_square(k, x); });
   return sum.total();
 }
 
@@ -82,21 +91,34 @@ struct Summary {
 
   SCHUSS_INLINE static Summary empty() { return {{}, {}, ~Words{}, Words{}, Words{}}; }
 
+  /// For a plain assignment GCC picks a string instruction, which takes as long as the sums of a tile.
+  SCHUSS_INLINE void take(const Summary& other) {
+    SCHUSS_UNROLL
+    for (int k = 0; k < Sum::kVectors; ++k) {
+      squares.parts[k] = other.squares.parts[k];
+      sum.parts[k] = other.sum.parts[k];
+    }
+    least = other.least;
+    most = other.most;
+    zeros = other.zeros;
+  }
+
   /// Only the first sweep counts zeros and prefetches. In the second, the rule's loop asks for memory, and
   /// doing so here too measured a tenth slower.
   template <class Codec, bool kIsGrad>
   void add(const void* data, i64 count) {
-    Summary s = *this;
+    Summary s;
+    s.take(*this);
     each_vector<Codec, kIsGrad>(
-        data, count, [&](int k, Floats x, Words valid) __attribute__((always_inline)) {
+        data, count, [&](int k, Floats x, Wide wide, Words valid) __attribute__((always_inline)) {
           const Words magnitude = lane::bits(lane::abs(x));
-          s.squares.add_square(k, x);
-          s.sum.add(k, x);
+          s.squares.add_square(k, wide);
+          s.sum.add(k, wide);
           s.least = lane::min(s.least, magnitude | ~valid);
           s.most = lane::max(s.most, magnitude);
           if constexpr (kIsGrad) s.zeros -= Words(magnitude == 0U) & valid;
         });
-    *this = s;
+    take(s);
   }
 
   /// Writes the four columns that start at `first`, and returns the number of zeros.

@@ -20,6 +20,7 @@ using lane::kSignBit;
 using lane::splat;
 
 constexpr int kBlock = 256;
+constexpr u32 kInfinity = 0x7f800000U;
 
 /// Stored integers, widened to 32 bits. Of a signed one, only the low bits are stored again.
 template <class V>
@@ -54,18 +55,26 @@ SCHUSS_INLINE U noise_for(int plane, U noise) {
   return noise << (7 * plane);
 }
 
-/// Drops the `dropped` low bits of a float's magnitude, rounding up with the probability that they
-/// express. A finite value stays finite, and infinity and NaN stay what they are.
+/// Added to a float's bits before the `dropped` low ones are cut off, this rounds the magnitude up with the
+/// probability that they express.
 template <class U>
-SCHUSS_INLINE U round_stochastically(U magnitude, U noise, u32 dropped) {
-  const U ceiling = lane::max(magnitude, splat<U>(0x7f7fffffU));
-  return lane::min(U(magnitude + (noise >> (32 - dropped))), ceiling) >> dropped;
+SCHUSS_INLINE U dither(U noise, u32 dropped) {
+  return noise >> (32 - dropped);
 }
 
-/// The bits of |x|, with every NaN made one that rounding cannot carry out of.
+/// No noise where rounding up would make a finite x infinite, or spoil infinity or NaN.
 template <class V>
-SCHUSS_INLINE Bits<V> magnitude_of(V x) {
-  return lane::min(lane::bits(lane::abs(x)), splat<Bits<V>>(0x7fc00000U));
+SCHUSS_INLINE Bits<V> safe_noise(V x, Bits<V> noise, u32 dropped) {
+  return bit_cast<lane::Ints<V>>(lane::abs(x)) < i32(kInfinity - (1U << dropped)) ? noise : Bits<V>{};
+}
+
+/// The bits of x, with every NaN made one that rounding cannot carry out of.
+template <class V>
+SCHUSS_INLINE Bits<V> roundable(V x) {
+  using Ints = lane::Ints<V>;
+  constexpr u32 kNan = 0x7fc00000U;
+  const auto positive = bit_cast<Bits<V>>(lane::min(bit_cast<Ints>(x), splat<Ints>(i32(kNan))));
+  return lane::min(positive, splat<Bits<V>>(kNan | kSignBit));
 }
 
 }  // namespace schuss::formats

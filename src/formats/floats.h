@@ -28,8 +28,8 @@ struct Bf16 : Codec {
   }
   template <class V>
   SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
-    const Bits<V> magnitude = magnitude_of(x);
-    return {((magnitude + 0x7fffU + ((magnitude >> 16) & 1U)) | (lane::bits(x) & kSignBit)) >> 16};
+    const Bits<V> bits = roundable(x);
+    return {(bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16};
   }
 };
 
@@ -54,7 +54,7 @@ struct StochasticBf16 : Bf16 {
 
   template <class V>
   SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise, u32 /*scale*/) {
-    return {round_stochastically(lane::bits(lane::abs(x)), noise, 16) | (lane::bits(x) & kSignBit) >> 16};
+    return {(lane::bits(x) + dither(safe_noise(x, noise, 16), 16)) >> 16};
   }
 };
 

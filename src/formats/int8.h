@@ -29,27 +29,49 @@ struct Int8 : Codec {
   /// around and drop out.
   SCHUSS_INLINE static u32 scale_for(u32 largest, u32 smallest) {
     if (largest == 0) return 16;
+    // Counted, not searched for: a branch on this would be mispredicted in every other block.
     u32 dropped = 16;
-    while (dropped < 20 && ((largest - 1) >> dropped) + 1 - ((smallest + 1) >> dropped) >= kCodes) ++dropped;
+    SCHUSS_UNROLL
+    for (u32 d = 16; d < 20; ++d)
+      dropped += ((largest - 1) >> d) + 1 - ((smallest + 1) >> d) >= kCodes ? 1 : 0;
     const u32 top = ((largest - 1) >> dropped) + 1;
     return (greater(top, kCodes) - kCodes) << 8 | dropped;
   }
 
+  /// The upper half of the float that a code stands for. Lanes of 16 bits are enough for this.
+  template <class H>
+  SCHUSS_INLINE static H upper_half(H word, u32 scale) {
+    const H code = kSigned ? word & u16(kCodes) : word;
+    const H magnitude = code == 0 ? H{} : (code + u16(scale >> 8)) << (scale & 15U);
+    return kSigned ? magnitude | (word << 8 & 0x8000) : magnitude;
+  }
+
+  /// The signed code at or below a float's upper half, likewise in lanes of 16 bits.
+  template <class H>
+  SCHUSS_INLINE static H signed_code(H half, u32 scale) {
+    const H base = splat<H>(u16(scale >> 8));
+    return (lane::max(H((half & 0x7fff) >> (scale & 15U)), base) - base) | (half >> 8 & 0x80);
+  }
+
+  /// The bits of x with its noise added.
+  template <class V>
+  SCHUSS_INLINE static Bits<V> dithered(V x, Bits<V> noise, u32 scale) {
+    const u32 dropped = scale & 31U;
+    const bool reaches_infinity = (scale >> 8) + kCodes >= kInfinity >> dropped;
+    return lane::bits(x) + dither(reaches_infinity ? safe_noise(x, noise, dropped) : noise, dropped);
+  }
+
   template <class V>
   SCHUSS_INLINE static V decode(Coded<V> coded, u32 scale) {
-    const Bits<V> code = kSigned ? coded.word & kCodes : coded.word;
-    const Bits<V> magnitude = code == 0U ? Bits<V>{} : (code + (scale >> 8)) << (scale & 31U);
-    return bit_cast<V>(kSigned ? magnitude | (coded.word << 24 & kSignBit) : magnitude);
+    return bit_cast<V>(upper_half(coded.word, scale) << 16);
   }
 
   template <class V>
   SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise, u32 scale) {
-    using U = Bits<V>;
-    const U magnitude = lane::bits(lane::abs(x));
-    const U base = splat<U>(scale >> 8);
-    const U code = lane::max(round_stochastically(magnitude, noise, scale & 31U), base) - base;
-    if constexpr (kSigned) return {code | (lane::bits(x) & kSignBit) >> 24};
-    return {lane::max(code, lane::min(magnitude, splat<U>(1U)))};
+    if constexpr (kSigned) return {signed_code(Bits<V>(dithered(x, noise, scale) >> 16), scale)};
+    using Ints = lane::Ints<V>;
+    const Ints code = bit_cast<Ints>((dithered(lane::abs(x), noise, scale) >> (scale & 31U)) - (scale >> 8));
+    return {bit_cast<Bits<V>>(lane::max(code, lane::min(bit_cast<Ints>(lane::abs(x)), splat<Ints>(1))))};
   }
 };
 

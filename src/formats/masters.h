@@ -18,22 +18,21 @@ struct Split : Codec {
 
   template <class V>
   SCHUSS_INLINE static V decode(Coded<V> coded, u32 /*scale*/) {
-    using Ints = lane::Ints<V>;
     const Bits<V> weight = coded.word << 16;
-    const Ints magnitude = bit_cast<Ints>((weight & ~kSignBit) + (coded.extra << kDropped));
-    // A weight that the user has zeroed may still have a negative remainder beside it.
-    return bit_cast<V>(bit_cast<Bits<V>>(lane::max(magnitude, Ints{})) | (weight & kSignBit));
+    const Bits<V> whole = weight + (coded.extra << kDropped);
+    // A weight that the user has zeroed may still have a negative remainder beside it, which flips the sign.
+    return bit_cast<V>(bit_cast<lane::Ints<V>>(whole ^ weight) < 0 ? weight : whole);
   }
   template <class V>
   SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
-    const Bits<V> magnitude = magnitude_of(x) + ((1U << kDropped) >> 1);
-    return {((magnitude + 0x8000U) | (lane::bits(x) & kSignBit)) >> 16, magnitude >> kDropped};
+    const Bits<V> bits = roundable(x) + ((1U << kDropped) >> 1);
+    return {(bits + 0x8000U) >> 16, bits >> kDropped};
   }
 
   /// The remainder that comes nearest to x beside a weight that another format has rounded.
   SCHUSS_INLINE static Extra extra_beside(u32 word, float x) {
     constexpr i32 kReach = 0x8000 >> kDropped;
-    const i32 gap = i32(magnitude_of(x) + ((1U << kDropped) >> 1)) - i32(word << 16 & ~kSignBit);
+    const i32 gap = i32(roundable(lane::abs(x)) + ((1U << kDropped) >> 1)) - i32(word << 16 & ~kSignBit);
     return Extra(lane::max(-kReach, lane::min(gap >> kDropped, kReach - 1)));
   }
 };
