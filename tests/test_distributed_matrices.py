@@ -273,6 +273,21 @@ def _shard_late():
     assert (holders["tall/exp_avg"], holders["stack/exp_avg"]) == (1, 4)
 
 
+def _leave_the_owner_without_a_gradient():
+    """Its part counts as zeros and stays as it is, as under any rule."""
+    (reference, one), (model, many) = (run(kind, "dion", {"tall": (8, 3)}) for kind in ("one", "zero"))
+    first = model["tall"].detach().clone()
+    for opt in (one, many):
+        give_gradients(opt, 0)
+    reference["tall"].grad[:2] = 0
+    if dist.get_rank() == 0:
+        model["tall"].grad = None
+    for opt in (one, many):
+        opt.step()
+    torch.testing.assert_close(model["tall"], torch.cat([first[:2], reference["tall"][2:]]))
+    assert many.state[model["tall"]]["step"] == 1
+
+
 def _disagree():
     is_odd = dist.get_rank() == 3
     for kind, rule, key, values in (
@@ -289,8 +304,12 @@ def _disagree():
 
 
 def _own():
-    for check in (_share_the_work, _count_collectives, _keep_owners, _shard_late, _disagree):
-        check()
+    _share_the_work()
+    _count_collectives()
+    _keep_owners()
+    _shard_late()
+    _leave_the_owner_without_a_gradient()
+    _disagree()
 
 
 def test_owners_share_work_and_state_evenly_in_few_collectives_and_keep_their_matrices():
