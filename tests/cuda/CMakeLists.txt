@@ -1,6 +1,5 @@
 # The CUDA back end without a GPU: its kernels, built for the host, behind a stand-in for the driver.
 # NVRTC and the toolkit's headers come from the wheels that torch installs.
-find_package(Python COMPONENTS Interpreter)
 file(GLOB wheels LIST_DIRECTORIES true ${Python_SITELIB}/nvidia/cu1? ${Python_SITELIB}/nvidia/cuda_*)
 find_path(CUDA_HEADERS cuda.h PATHS ${wheels} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE)
 find_path(NVRTC_HEADERS nvrtc.h PATHS ${wheels} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE)
@@ -43,7 +42,7 @@ if(NOT TARGET GTest::gtest_main)
 endif()
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 add_executable(schuss_cuda_tests ${tests} training.cpp)
-target_compile_definitions(schuss_cuda_tests PRIVATE DRIVER_LIBRARY="$<TARGET_FILE:emulated_driver>")
+target_compile_definitions(schuss_cuda_tests PRIVATE ${lapack_definition} DRIVER_LIBRARY="$<TARGET_FILE:emulated_driver>")
 target_link_libraries(schuss_cuda_tests PRIVATE schuss emulated_grid GTest::gtest_main ${CMAKE_DL_LIBS})
 set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 add_dependencies(schuss_cuda_tests emulated_driver)

@@ -2,6 +2,7 @@
 /// and every format. They are few, since each kernel slows the build.
 #pragma once
 
+#include <ostream>
 #include <vector>
 
 #include "schuss/options.h"
@@ -18,6 +19,8 @@ struct Case {
   /// The rule sums over its tensor, which the two back ends do in different orders.
   bool sums = false;
 };
+
+inline void PrintTo(const Case& c, std::ostream* out) { *out << c.name; }
 
 /// The first is the one for tests that are not about a rule or a format.
 inline const std::vector<Case>& cases() {
@@ -39,6 +42,21 @@ inline const std::vector<Case>& cases() {
       {.name = "lamb", .options = {{"rule", "lamb"}}, .sums = true},
       {.name = "adafactor",
        .options = {{"rule", "adafactor"}, {"relative_step", false}, {"lr", 0.01}, {"beta1", 0.9}},
+       .sums = true},
+  };
+  return kCases;
+}
+
+inline const std::vector<Case>& matrix_cases() {
+  static const std::vector<Case> kCases = {
+      {"muon", {{"rule", "muon"}}},
+      {"soap", {{"rule", "soap"}, {"precondition_frequency", 2}}},
+      {.name = "galore_adafactor",
+       .options = {{"rule", "galore_adafactor"},
+                   {"lr", 0.01},
+                   {"rank", 4},
+                   {"relative_step", false},
+                   {"beta1", 0.9}},
        .sums = true},
   };
   return kCases;

@@ -9,8 +9,6 @@
 
 namespace emulated {
 
-void PrintTo(const Case& c, std::ostream* out) { *out << c.name; }
-
 namespace {
 
 /// Empty ones first, between and last; less than a warp, whole tiles, a prime, and rows that end mid-tile.
@@ -103,9 +101,8 @@ TEST_F(Kernels, TheCasesHaveEveryPassOfEveryRuleAndWriteEveryFormat) {
   }
   EXPECT_EQ(written.size(), formats::All::kSize);
   rules::All::each([&]<class Rule>(Rule, int rule) {
-    if (Rule::kName == nullptr) return;
     for (int pass = 0; pass < Rule::Passes::kSize; ++pass)
-      EXPECT_TRUE(passes.contains({rule, pass})) << "Add " << Rule::kName << " to cases.h.";
+      EXPECT_TRUE(passes.contains({rule, pass})) << "Add rule " << rule << " of rules::All to cases.h.";
   });
 }
 

@@ -15,7 +15,9 @@ int main(int /*count*/, char** arguments) try {
   load_nvrtc();
   constexpr std::string_view kPrefix = "schuss_sweep_";
   std::set<std::string> codes;
-  for (const Case& c : cases()) {
+  std::vector<Case> all = cases();
+  all.insert(all.end(), matrix_cases().begin(), matrix_cases().end());
+  for (const Case& c : all) {
     for (const std::string& file : schuss::precompile(10 * kMajor + kMinor, c.options, c.weight, c.grad)) {
       const std::string name = std::filesystem::path(file).filename();
       if (name.starts_with(kPrefix)) codes.insert(name.substr(kPrefix.size(), 16));

@@ -1,0 +1,143 @@
+/// The matrix rules as a C++ host runs them, over BLAS and LAPACK.
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "lapack.h"
+#include "trainee.h"
+
+namespace schuss::test {
+namespace {
+
+class MatrixRules : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (lapack() == nullptr) GTEST_SKIP() << "there is no LAPACK";
+  }
+};
+
+std::span<float> floats(const TensorView& tensor) {
+  return {static_cast<float*>(tensor.data), std::size_t(tensor.shape.elements())};
+}
+
+std::span<float> gradient(Trainee& t, std::size_t parameter = 0) {
+  return floats(t.parameters[parameter].grad.value_or(TensorView{}));
+}
+
+/// Twelve steps from a weight of ones, against what each rule's reference code gives.
+void expect_answer(Options options, const Shape& shape, const std::vector<float>& answer,
+                   double bound = 5e-5) {
+  SCOPED_TRACE(Value(options).repr());
+  options.update({{"lr", 0.1}, {"weight_decay", 0.01}});
+  Trainee t(options, {shape});
+  std::ranges::fill(floats(t.parameters[0].weight), 1);
+  t.optimizer.allocate(t.groups, t.parameters);
+  if (const auto q = t.allocator.find(0, "Q")) {
+    for (std::int64_t i = 0; i < q->shape[1]; ++i) floats(*q)[i * q->shape[1] + i] = 1;
+  }
+  for (std::int64_t step = 1; step <= 12; ++step) {
+    for (std::int64_t k = 0; k < shape.elements(); ++k) {
+      const auto [i, j] = std::div(k, shape[1]);
+      const std::int64_t mixed =
+          7 * i * i + 3 * j * j + 5 * i * j + 11 * step * (i + 1) + 13 * step * step * (j + 1);
+      gradient(t)[k] = float(mixed % 17 - 8) / 8;
+    }
+    t.step({.algebra = lapack()});
+  }
+  for (std::size_t k = 0; k < answer.size(); ++k)
+    EXPECT_NEAR(floats(t.parameters[0].weight)[k], answer[k], bound);
+}
+
+TEST_F(MatrixRules, GiveTheAnswersOfTheirReferences) {
+  const auto shampoo = [](int block) {
+    return Options{{"rule", "shampoo"},
+                   {"betas", List{0.9, 0.999}},
+                   {"precondition_frequency", 4},
+                   {"start_preconditioning_step", 8},
+                   {"max_preconditioner_dim", block}};
+  };
+  expect_answer(shampoo(3), {2, 3}, {1.020434, 0.938834, 1.351678, 1.253299, 0.234061, 1.594706});
+  expect_answer(shampoo(2), {2, 3}, {1.018269, 0.927855, 1.340156, 1.240935, 0.221032, 1.597901});
+  expect_answer(shampoo(8), {2, 3}, {1.049064, 0.930453, 1.351061, 1.224340, 0.312667, 1.594024});
+  const Options half = {{"rule", "dion"}, {"rank_fraction", 0.5}};
+  expect_answer(half, {2, 3}, {1.072042, 0.758513, 1.304429, 1.116786, 0.532192, 1.549134});
+  expect_answer(half, {3, 2}, {0.948486, 0.837924, 1.413938, 0.216195, 1.018051, 0.504316});
+  expect_answer({{"rule", "dion"}}, {2, 3}, {0.764443, 0.984451, 1.541508, 1.398491, 0.310761, 1.424198});
+  expect_answer({{"rule", "soap"}, {"precondition_frequency", 4}}, {2, 3},
+                {0.835907, 0.641626, 1.780764, 1.552271, 0.736899, 1.123637});
+  // The reference rounds the momentum to bf16.
+  const std::vector<float> normuon = {0.921958, 0.888851, 1.104857, 0.741716, 0.935656, 0.817921};
+  expect_answer({{"rule", "normuon"}}, {3, 2}, normuon, 1e-3);
+  expect_answer({{"rule", "normuon"}, {"ns_dtype", "bf16"}}, {3, 2}, normuon, 8e-3);
+}
+
+TEST_F(MatrixRules, MuonPutsEachSingularValueThroughItsPolynomial) {
+  for (const Shape& shape : {Shape{260, 260}, Shape{260, 400}, Shape{400, 260}}) {
+    Trainee t({{"rule", "muon"}, {"lr", 1}, {"adjust_lr_fn", "none"}}, {shape});
+    std::ranges::fill(floats(t.parameters[0].weight), 0);
+    // Two rectangles that share no row or column: the singular values are as 3 to 4.
+    const auto unit = [&](std::int64_t k, double first, double second) {
+      const auto [i, j] = std::div(k, shape[1]);
+      return (i % 2 != j % 2 ? 0 : i % 2 == 0 ? first : second) * 2 / std::sqrt(shape.elements());
+    };
+    for (std::int64_t k = 0; k < shape.elements(); ++k) gradient(t)[k] = float(unit(k, 3, 4));
+    t.step({.algebra = lapack()});
+    double squares = 0;
+    for (std::int64_t k = 0; k < shape.elements(); ++k) {
+      squares += std::pow(floats(t.parameters[0].weight)[k] + unit(k, 0.722876, 1.119204), 2);
+    }
+    // The polynomial has a slope of 485 at zero, where it meets the rounding errors.
+    EXPECT_LT(std::sqrt(squares), 1e-3) << shape.repr();
+  }
+}
+
+TEST_F(MatrixRules, GaLoreMovesAWeightOnlyWithinItsRank) {
+  for (const char* side : {"std", "reverse_std", "full"}) {
+    Trainee t({{"rule", "galore_adamw"}, {"rank", 1}, {"proj_type", side}}, {{5, 9}});
+    const std::span<float> w = floats(t.parameters[0].weight);
+    std::ranges::fill(w, 0);
+    t.step({.algebra = lapack()});
+    EXPECT_NE(w[0], 0);
+    for (int k = 0; k < 45; ++k) EXPECT_NEAR(w[k] * w[0], w[k - k % 9] * w[k % 9], 1e-12) << side;
+  }
+}
+
+TEST_F(MatrixRules, EachMatrixOfAStackHasTheStepThatItWouldHaveAlone) {
+  for (const char* rule : {"muon", "normuon", "shampoo", "soap", "galore_adafactor"}) {
+    Options options = {{"rule", rule}, {"flatten", false}, {"transposed", true}, {"split_sizes", List{4, 3}}};
+    if (is_option(rule, "rank")) options.update({{"rank", 2}, {"scale_parameter", false}});
+    Trainee stack(options, {{2, 4, 7}});
+    Trainee alone(options, {{4, 7}, {4, 7}});
+    for (int step = 0; step < 3; ++step) {
+      for (Trainee* t : {&stack, &alone}) {
+        for (int k = 0; k < 56; ++k) {
+          const int parameter = t == &stack ? 0 : k / 28;
+          if (step == 0) floats(t->parameters[parameter].weight)[k - 28 * parameter] = 1;
+          gradient(*t, parameter)[k - 28 * parameter] = float(std::sin(k * k + step));
+        }
+        t->step({.algebra = lapack()});
+      }
+    }
+    for (int k = 0; k < 56; ++k) {
+      EXPECT_NE(floats(stack.parameters[0].weight)[k], 1) << rule;
+      EXPECT_NEAR(floats(stack.parameters[0].weight)[k], floats(alone.parameters[k / 28].weight)[k % 28],
+                  1e-6)
+          << rule;
+    }
+  }
+}
+
+TEST(MatrixRuleInputs, AStepWithoutLinearAlgebraIsRefusedAndChangesNothing) {
+  Trainee t({{"rule", "muon"}}, {{4, 4}});
+  const Snapshot before = t.tensors();
+  EXPECT_THROW(t.step(), Error);
+  EXPECT_EQ(differences(before, t.tensors()), "");
+}
+
+TEST(MatrixRuleInputs, ALibraryThatIsNoLapackIsRefused) {
+  EXPECT_THROW(load_blas("no-such-library.so"), Error);
+  EXPECT_THROW(load_blas("libm.so.6"), Error);
+}
+
+}  // namespace
+}  // namespace schuss::test
