@@ -6,10 +6,11 @@ from operator import xor
 import pytest
 import torch
 
+import schuss
 from schuss import _engine
 from schuss.cli.bench import compiled, peers
 from schuss.cli.bench.harness import Peer, Race, allocated
-from schuss.cli.bench.suites import core, memory, rules
+from schuss.cli.bench.suites import core, matrices, memory, rules
 from schuss.cli.bench.workloads import Workload
 
 CPU = torch.device("cpu")
@@ -129,3 +130,22 @@ def test_the_memory_suite_counts_every_byte_of_the_weights_and_their_state():
     narrow = (2 * 81_152 + 8 * 1076 + 8 * 3008) / 84_160
     expected = {"split and fp32": 12, "split8 and int8": 3 + narrow, "stochastic and int8": 2 + narrow}
     assert results == pytest.approx(expected, abs=0.01)
+
+
+def test_the_plain_iteration_is_muon():
+    ours, theirs = matrices.matrices(TINY), matrices.matrices(TINY)
+    start = torch.cat([p.detach().flatten() for p in ours])
+    steps = [schuss.Muon(ours, lr=0.02, ns_dtype="fp32").step, matrices.plain_muon(torch.float32, theirs)]
+    for step in 2 * steps:
+        step()
+
+    own, other = (torch.cat([p.detach().flatten() for p in side]) - start for side in (ours, theirs))
+    assert (own - other).norm() < 2e-5 * other.norm()
+
+
+def test_every_row_of_the_matrix_rules_measures_something():
+    for package in ("galore_torch", "pytorch_optimizer"):
+        pytest.importorskip(package)
+    results = [result for row in matrices.rows(CPU, ()) for result in row.measure(TINY)]
+
+    assert [result.value > 0 for result in results] == [True] * 5

@@ -101,6 +101,8 @@ def test_the_demo_races_recipes_and_measures_their_state(tmp_path):
     megabytes = sum(parameter.nbytes for parameter in GPT().parameters()) / 1e6
     assert figures(output, "two")[4] == pytest.approx(2 * megabytes, abs=0.01)
     assert figures(output, "one")[4] == pytest.approx(megabytes, abs=0.01)
+    # The steps to the first one's final loss, which Lion's small rate does not reach.
+    assert re.search(r"│ two .* 2 │\n│ one .* never │", output)
 
 
 def test_a_bad_recipe_stops_the_race_before_it_starts(tmp_path):

@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 
 import schuss
-from rules import RULES
 from schuss.cli.demo.model import GPT
 from schuss.cli.demo.text import Corpus
 from schuss.cli.demo.training import train
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-NAMES = sorted({rule.name for rule in RULES} & {path.stem for path in EXAMPLES.glob("recipes/*.yaml")})
+NAMES = sorted(path.stem for path in EXAMPLES.glob("recipes/*.yaml"))
 
 
 def train_briefly(name, steps):
@@ -26,7 +25,9 @@ def train_briefly(name, steps):
 def test_each_recipe_lowers_the_loss_in_the_demos_loop(name):
     opt, history = train_briefly(name, 60)
 
-    assert {group["rule"] for group in opt.param_groups} == {name}
+    assert {
+        group["rule"] for group in opt.param_groups if "blocks.0.attn.out.weight" in group["param_names"]
+    } == {name}
     assert history.final_held_out < history.losses[0] - 0.5
 
 

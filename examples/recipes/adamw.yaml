@@ -1,6 +1,6 @@
 # AdamW for the model of `schuss demo`.
 rule: adamw
-lr: 1.2e-3
+lr: 2.0e-3
 betas: [0.9, 0.95]
 weight_decay: 0.1
 max_grad_norm: 1.0

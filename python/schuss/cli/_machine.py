@@ -1,5 +1,7 @@
 """What a command runs on."""
 
+import time
+
 import torch
 
 from schuss import _engine
@@ -33,3 +35,9 @@ def describe(device: torch.device) -> str:
     else:
         hardware = f"CPU ({_engine.instruction_set()}, threads: {torch.get_num_threads()})"
     return f"schuss {_engine.version()}, torch {torch.__version__}, {hardware}"
+
+
+def now(device: torch.device) -> float:
+    """The time in seconds, once the device has done its work so far."""
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter()

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from schuss._distributed.collectives import on_any_rank
+from schuss.cli._machine import now
 
 Step = Callable[[], object]
 
@@ -48,6 +49,17 @@ def median_seconds(steps: Sequence[Step], device: torch.device, seconds: float) 
         for step, taken in zip(steps, times, strict=True):
             taken.append(_time(step, device))
     return list(map(statistics.median, times))
+
+
+def mean_seconds(steps: Sequence[Step], device: torch.device, count: int) -> list[float]:
+    """Times the steps in turn, `count` times each after a first call. For steps that differ in their cost."""
+    totals = [0.0] * len(steps)
+    for done in range(count + 1):
+        for number, step in enumerate(steps):
+            start = now(device)
+            step()
+            totals[number] += now(device) - start if done else 0
+    return [total / count for total in totals]
 
 
 def _peak_resident_bytes() -> int:

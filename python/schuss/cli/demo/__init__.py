@@ -44,6 +44,6 @@ def command(
     console = Console(markup=False, highlight=False)
     console.print(title, describe(where), sep="\n")
     histories = race.race(entrants, corpus, steps, where, console)
-    console.print(race.summary(histories))
+    console.print(race.summary(histories, with_goal=len(recipe or ()) > 1))
     save_plot(histories, title, plot)
     console.print(f"Saved {plot}", soft_wrap=True)

@@ -91,10 +91,14 @@ def race(
         }
 
 
-def summary(histories: dict[str, History]) -> Table:
-    headings = ("Training\nloss", "Held-out\nloss", "Optimizer\nms/step", "Whole run\ns", "State\nMB")
+def summary(histories: dict[str, History], *, with_goal: bool = False) -> Table:
+    """`with_goal` adds the first evaluation at which each has reached the first one's final loss."""
+    goal = next(iter(histories.values())).final_held_out
+    headings = ["Training\nloss", "Held-out\nloss", "Optimizer\nms/step", "Whole run\ns", "State\nMB"]
+    headings += [f"Steps to\n{goal:.4f}"] if with_goal else []
     table = Table(Column("Optimizer", overflow="fold"), *(Column(text, justify="right") for text in headings))
     for name, history in histories.items():
+        reached = next((str(step) for step, loss in history.held_out.items() if loss <= goal), "never")
         table.add_row(
             name,
             f"{history.final_loss:.4f}",
@@ -102,5 +106,6 @@ def summary(histories: dict[str, History]) -> Table:
             f"{1e3 * statistics.median(history.optimizer_seconds):.2f}",
             f"{sum(history.seconds):.1f}",
             f"{history.state_bytes / 1e6:.2f}",
+            *([reached] if with_goal else []),
         )
     return table

@@ -1,7 +1,6 @@
 """The training loop, for any torch optimizer."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -9,6 +8,8 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from schuss.cli._machine import now
 
 _HESSIAN_EVERY = 10
 
@@ -70,26 +71,22 @@ def train(
     scale = getattr(optimizer, "scale", lambda loss: loss)
     sampler = torch.Generator(device).manual_seed(0)
 
-    def now() -> float:
-        torch.get_device_module(device).synchronize(device)
-        return time.perf_counter()
-
     history = History()
     getattr(optimizer, "train", lambda: None)()
     for step, batch in enumerate(islice(batches, steps), start=1):
-        start = now()
+        start = now(device)
         loss = model(batch.to(device))
         scale(loss).backward()
-        before_update = now()
+        before_update = now(device)
         optimizer.step()
-        history.optimizer_seconds.append(now() - before_update)
+        history.optimizer_seconds.append(now(device) - before_update)
         optimizer.zero_grad()
         if step % _HESSIAN_EVERY == 1 and any("hessian" in state for state in optimizer.state.values()):
             scale(model(batch.to(device), sampler)).backward()
             optimizer.update_hessian()  # type: ignore[attr-defined]
             optimizer.zero_grad()
         history.losses.append(loss.item())
-        history.seconds.append(now() - start)
+        history.seconds.append(now(device) - start)
         if held_out is not None and step in evaluate_at:
             history.held_out[step] = evaluate(model, optimizer, held_out.to(device))
         after_step(history.losses[-1])
