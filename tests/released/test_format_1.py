@@ -1,0 +1,94 @@
+"""Files that the first release saved. They must always load, so they are never written again.
+
+Each checkpoint has a model's weights and its optimizer's state dict after 5 steps of `advance`, and the
+weights after 3 more.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import schuss
+
+FILES = Path(__file__).with_name("format-1")
+RECIPES = json.loads((FILES / "recipes.json").read_text("utf-8"))
+
+
+def make(recipe, dtype):
+    # The one large matrix is as small as narrow state allows.
+    side = 64 if "state_dtype" in recipe else 4
+    model = nn.Sequential(nn.Embedding(3, 4), nn.Linear(side, side), nn.LayerNorm(4)).to(dtype)
+    return model, schuss.build(model, recipe)
+
+
+def advance(model, opt, steps):
+    opt.train()
+    for step in steps:
+        for p in model.parameters():
+            k = torch.arange(p.numel())
+            values = ((k * k * 7 + k * (3 + 11 * step) + 13 * step * step) % 251 - 125) / 1024
+            p.grad = opt.scale(values).view(p.shape).to(p.dtype)
+        opt.update_hessian()
+        opt.step()
+
+
+def assert_goes_on_as_it_did(model, opt, saved):
+    advance(model, opt, range(5, 8))
+    for name, weight in model.state_dict().items():
+        # Matrix products differ in rounding between machines, and may move a 16-bit weight by one place.
+        before, after = saved["model"][name].float(), saved["later"][name].float()
+        assert (weight.float() - after).norm() <= 1e-3 * (after - before).norm(), name
+
+
+def assert_same(ours, saved):
+    if isinstance(saved, torch.Tensor):
+        torch.testing.assert_close(ours, saved, rtol=0, atol=0)
+    elif isinstance(saved, dict):
+        for key, value in saved.items():
+            assert_same(ours[key], value)
+    elif isinstance(saved, list | tuple):
+        for mine, value in zip(ours, saved, strict=True):
+            assert_same(mine, value)
+    else:
+        assert ours == saved
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_state_dict_loads_whole_and_goes_on_as_it_did(name):
+    saved = torch.load(FILES / f"{name}.pt", weights_only=True)
+    model, opt = make(RECIPES[name], saved["model"]["0.weight"].dtype)
+    model.load_state_dict(saved["model"])
+    opt.load_state_dict(saved["optimizer"])
+
+    loaded = opt.state_dict()
+    assert_same(loaded["state"], saved["optimizer"]["state"])
+    assert_same(loaded["param_groups"], saved["optimizer"]["param_groups"])
+    assert_goes_on_as_it_did(model, opt, saved)
+
+
+def test_a_folder_of_save_checkpoint_loads_and_goes_on_as_it_did():
+    model, opt = make(RECIPES["everything"], torch.bfloat16)
+
+    assert schuss.load_checkpoint(FILES / "folder", model, opt) == {"step": 5}
+    assert_goes_on_as_it_did(model, opt, torch.load(FILES / "everything.pt", weights_only=True))
+
+
+def test_a_recipe_file_gives_the_groups_and_rates_that_it_did():
+    layers = {"tokens": nn.Embedding(8, 4), "qkv": nn.Linear(4, 12), "norm": nn.LayerNorm(4)}
+    model = nn.ModuleDict({**layers, "frozen": nn.Linear(4, 4), "lm_head": nn.Linear(4, 8, bias=False)})
+    groups = schuss.plan(model, FILES / "recipe.yaml").groups
+
+    found = [
+        (group.names, group.options["rule"], group.options["weight_decay"], group.value_at("lr", 10))
+        for group in groups
+    ]
+    assert found == [
+        (["tokens.weight", "qkv.bias", "norm.weight", "norm.bias"], "adamw", 0, pytest.approx(3e-4)),
+        (["qkv.weight"], "muon", 0.1, pytest.approx(0.02)),
+        (["lm_head.weight"], "lion", 0.2, pytest.approx(1.5e-4)),
+    ]
+    assert groups[1].value_at("lr", 100) == pytest.approx(0.002)
+    assert (groups[1].options["num_heads"], groups[2].options["tags"]) == (3, ["head"])
