@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "recipe/recipe.h"
@@ -67,7 +68,10 @@ struct Kind {
   MatrixForm form = MatrixForm::none;  ///< None too where it has no bearing.
   std::optional<double> width_factor = {};
 
-  auto operator<=>(const Kind&) const = default;
+  bool operator<(const Kind& other) const {
+    return std::tie(gets_matrix_rule, form, width_factor) <
+           std::tie(other.gets_matrix_rule, other.form, other.width_factor);
+  }
 };
 
 Kind kind_of(const ParameterInfo& parameter, Role role, const std::vector<std::size_t>& entries,
