@@ -78,6 +78,7 @@ def test_a_groups_keyword_adds_entries():
         ({"groups": [{"match": None}]}, "'groups[0].match' is empty"),
         ({"groups": [{"not": {}}]}, "'groups[0].not' is empty"),
         ({"groups": [{"any": [{}]}]}, "'groups[0].any[0]' is empty"),
+        ({"groups": [{"any": [{"not": None}]}]}, "'groups[0].any[0]' is empty"),
         ({"groups": [{"not": {"lr": 1}}]}, "'groups[0].not' has the unknown key 'lr'"),
         ({"groups": [{"tag": "head"}, {"tagged": "haed"}]}, "no earlier entry gives"),
         ({"groups": [{"rule": "sgd", "eps": 1e-8}]}, "unknown key 'eps'"),

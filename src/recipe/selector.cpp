@@ -18,8 +18,8 @@ std::vector<Selector> read_nested(Fields& fields, std::string_view key,
   fields.each(key, [&](const std::string& path, const Value& item) {
     Fields nested(path, item);
     nested.allow_only(Selector::keys());
-    if (nested.given().empty()) nested.refuse("is empty. Give it a selector, or remove it.");
     selectors.push_back(Selector::read(nested, tags));
+    if (nested.checked().empty()) nested.refuse("is empty. Give it a selector, or remove it.");
     return nested.checked();
   });
   return selectors;
