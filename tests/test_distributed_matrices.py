@@ -1,118 +1,31 @@
 """Each matrix has one owner among the ranks. Functions with an underscore run on every rank."""
 
 import copy
-import io
-import math
 import pickle
-from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import schuss
+from matrix_ranks import (
+    COLUMNS,
+    MESHES,
+    ROWS,
+    RULES,
+    everywhere,
+    layers,
+    run,
+    take_exact_steps,
+)
 from ranks import assert_same_on_all_ranks, everything, give_gradients, gpt, on_ranks, spread, take_steps
 from schuss._distributed.courier import MeshCourier
 from support import assert_same_bits, parameters_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .* uninitialized")
-
-RULES = {
-    "muon": {"ns_dtype": "fp32"},
-    "normuon": {"ns_dtype": "fp32"},
-    "dion": {"rank_fraction": 0.5},
-    "shampoo": {"precondition_frequency": 2, "max_preconditioner_dim": 8},
-    "soap": {"precondition_frequency": 2},
-    "galore_adamw": {"rank": 3, "update_proj_gap": 2},
-    "galore_adafactor": {"rank": 3, "update_proj_gap": 2, "relative_step": False},
-}
-# Among 3 or 4 ranks they divide unevenly, and the first leaves ranks empty, whichever way it is cut.
-SHAPES = {
-    "row": (1, 2),
-    "tall": (13, 6),
-    "wide": (5, 11),
-    "twin": (5, 11),
-    "fused": (10, 7),
-    "stack": (3, 6, 5),
-}
-FORMS = {"fused": {"split_sizes": [4, 6]}, "stack": {"flatten": False}}
-R, ROWS, COLUMNS = Replicate(), Shard(0), Shard(1)
-# The parameters take these placements in turn, so that they meet in one collective.
-MESHES = {
-    "line": ((3,), [[ROWS], [COLUMNS], [R], [COLUMNS], [ROWS], [ROWS]]),
-    "copies": ((3,), [[R]]),
-    "square": ((2, 2), [[ROWS, COLUMNS], [R, ROWS], [COLUMNS, R], [R, R], [ROWS, ROWS], [ROWS, Shard(-1)]]),
-}
-
-
-def layers(kind, shapes, dtype=torch.float32, device="cpu"):
-    generator = torch.Generator().manual_seed(0)
-    values = {
-        name: torch.randn(shape, generator=generator).to(device, dtype) for name, shape in shapes.items()
-    }
-    if kind in MESHES:
-        shape, placements = MESHES[kind]
-        mesh = mesh_of(shape)
-        for number, name in enumerate(name for name in values if values[name].ndim > 1):
-            placed = placements[number % len(placements)]
-            values[name] = distribute_tensor(values[name], mesh, placed, src_data_rank=None)
-    return nn.ParameterDict({name: nn.Parameter(tensor) for name, tensor in values.items()})
-
-
-def mesh_of(shape, known={}):  # noqa: B006 (each mesh makes process groups)
-    if shape not in known:
-        known[shape] = init_device_mesh("cpu", shape)
-    return known[shape]
-
-
-def run(kind, rule, shapes=SHAPES, dtype=torch.float32, device="cpu", **options):
-    """A model, whose vector gets AdamW, and its optimizer. With the kind "one", they know no other rank."""
-    model = layers(kind, {**shapes, "vector": (7,)}, dtype, device)
-    plain = [(name, model[name]) for name in shapes if name not in FORMS]
-    groups = [{"params": plain}, {"params": [("vector", model["vector"])], "rule": "adamw"}]
-    groups += [{"params": [(name, model[name])], **FORMS[name]} for name in shapes if name in FORMS]
-    sharding = {"zero": {"shard": True}, "reduce": {"shard": True, "reduce_grads": True}}.get(kind, {})
-    return model, schuss.Optimizer(groups, rule, **{"lr": 0.01, **RULES[rule], **sharding, **options})
-
-
-def local(tensor):
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def take_exact_steps(opt, steps, spoilt=None):
-    """Squares of whole numbers add up alike in any order. SOAP's bases of a null space would turn one ulp of
-    the clip factor into another result."""
-    for step in steps:
-        give_gradients(opt, step)
-        for p in parameters_of(opt):
-            local(p.grad).mul_(4).round_().add_(0.0)
-        if step != spoilt:
-            opt.step()
-            continue
-        local(parameters_of(opt)[1].grad).fill_(math.nan)
-        with pytest.warns(RuntimeWarning, match="skipped a step"):
-            opt.step()
-    opt.zero_grad()
-
-
-def everywhere(opt):
-    """All weights and state, wherever they are, and the number of ranks that have each."""
-    own = everything(opt)
-    everyone = [own]
-    if dist.is_initialized():
-        everyone = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, own)
-    found = {key: value for theirs in everyone for key, value in theirs.items()}
-    assert_same_bits(own, {key: found[key] for key in own})
-    return found, Counter(key for theirs in everyone for key in theirs)
 
 
 def _follow_one_process(kinds, rules=RULES, device="cpu"):
@@ -364,126 +277,3 @@ def _train_under_ddp():
 
 def test_under_ddp_muon_shares_its_work_and_every_rank_keeps_all_state():
     on_ranks(3, _train_under_ddp)
-
-
-# Large enough for 8-bit state. SOAP's moments and Dion's have the parameter's shape.
-SAVED = {
-    "normuon": {"dtype": torch.bfloat16, "master": "fp32"},
-    "dion": {"dtype": torch.bfloat16},
-    "soap": {},
-    "galore_adamw": {"shapes": {**SHAPES, "large": (130, 40)}, "rank": 32, "state_dtype": "int8"},
-    "galore_adafactor": {},
-}
-BY_TORCH_TOO = ("normuon", "galore_adamw")
-
-
-def as_torch_does(model, opt):
-    return dict(zip(("model", "optim"), get_state_dict(model, opt), strict=True))
-
-
-def _save(kind, folder):
-    for rule, options in SAVED.items():
-        model, opt = run(kind, rule, **options)
-        take_steps(opt, range(3))
-        schuss.save_checkpoint(folder / rule / "schuss", model, opt)
-        if rule in BY_TORCH_TOO:
-            dcp.save(as_torch_does(model, opt), checkpoint_id=folder / rule / "torch")
-
-
-def _resume(kinds, folder):
-    for rule, options in SAVED.items():
-        _, one = run("one", rule, **options)
-        take_steps(one, range(5))
-        for way, kind in zip(
-            ["schuss", "torch"] if rule in BY_TORCH_TOO else ["schuss"], kinds, strict=False
-        ):
-            model, opt = run(kind, rule, **options)
-            if way == "schuss":
-                schuss.load_checkpoint(folder / rule / way, model, opt)
-            else:
-                content = as_torch_does(model, opt)
-                dcp.load(content, checkpoint_id=folder / rule / way)
-                set_state_dict(
-                    model, opt, model_state_dict=content["model"], optim_state_dict=content["optim"]
-                )
-            holders = everywhere(opt)[1]
-            assert rule != "soap" or holders["tall/exp_avg"] == 1
-            take_steps(opt, range(3, 5))
-            torch.testing.assert_close(everywhere(opt)[0], everything(one), msg=f"{rule}, {way}: {{}}".format)
-        assert rule != "galore_adamw" or everything(one)["large/exp_avg"].dtype == torch.uint8
-
-
-def through_a_file(saved, **options):
-    file = io.BytesIO()
-    torch.save(saved, file)
-    return torch.load(io.BytesIO(file.getvalue()), **options)
-
-
-def _pass_state_dicts(kind, rules):
-    def state_of(opt):
-        return {key: value for key, value in everything(opt).items() if "/" in key}
-
-    for rule in rules:
-        options = SAVED[rule]
-        (_, one), (_, many) = (run(way, rule, **options) for way in ("one", kind))
-        for opt in (one, many):
-            take_steps(opt, range(2))
-        full = through_a_file(many.full_state_dict())
-        torch.testing.assert_close(full["state"], one.state_dict()["state"])
-        torch.testing.assert_close(many.plain_state_dict()["state"], one.plain_state_dict()["state"])
-        for saved in (full, through_a_file(many.state_dict(), weights_only=False)):
-            _, loader = run(kind, rule, **options)
-            loader.load_state_dict(saved)
-            assert_same_bits(state_of(loader), state_of(many))
-        _, loader = run(kind, rule, **options)
-        loader.load_state_dict(one.state_dict())
-        torch.testing.assert_close(state_of(loader), state_of(many))
-
-
-def _miss_owned_state(folder):
-    shapes = {"tall": (13, 6)}
-    model, opt = run("zero", "dion", shapes)
-    take_steps(opt, range(2))
-    without = opt.full_state_dict()
-    without["state"][0] = {"step": without["state"][0]["step"]}
-    before = everything(opt)
-    if dist.get_rank() == 0:
-        with pytest.raises(ValueError, match=r"\"tall\" lacks 'momentum'.* another rank owned"):
-            opt.load_state_dict(without)
-    assert_same_bits(everything(opt), before)
-
-    opt.state[model["tall"]].pop("Q", None)
-    schuss.save_checkpoint(folder, model, opt)
-    model, opt = run("zero", "dion", shapes)
-    take_steps(opt, [0])
-    before = everything(opt)
-    with pytest.raises(ValueError, match=r"\"tall\" lacks 'Q'"):
-        schuss.load_checkpoint(folder, model, opt)
-    assert_same_bits(everything(opt), before)
-
-
-def _take_saved_options(folder):
-    model, saver = run("zero", "galore_adamw", proj_type="left")
-    take_steps(saver, range(2))
-    schuss.save_checkpoint(folder, model, saver)
-    model, loader = run("zero", "galore_adamw", proj_type="right")
-    schuss.load_checkpoint(folder, model, loader)
-    assert_same_bits(everywhere(loader)[0], everywhere(saver)[0])
-
-
-def _on_3_ranks(folder):
-    _save("line", folder)
-    _pass_state_dicts("zero", ["normuon", "dion", "galore_adamw"])
-    _miss_owned_state(folder / "damaged")
-    _take_saved_options(folder / "other")
-
-
-def _on_4_ranks(folder):
-    _resume(["square", "zero"], folder)
-    _pass_state_dicts("square", ["soap"])
-
-
-def test_owned_state_saved_on_3_ranks_loads_on_4_and_on_1_or_is_refused(tmp_path):
-    on_ranks(3, _on_3_ranks, tmp_path)
-    on_ranks(4, _on_4_ranks, tmp_path)
-    _resume(["one", "one"], tmp_path)
