@@ -68,7 +68,7 @@ gpu-check:
 	$(GPU_PYTHON) -m pytest -q -n logical --maxprocesses 12 -k 'cuda and not waits'
 	$(GPU_PYTHON) -m pytest -q -k 'cuda and waits'
 	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
-	  --kernel-name kns=schuss --error-exitcode 1 $(GPU_PYTHON) -m pytest -q tests/test_cuda.py -k in_bounds \
+	  --kernel-name kns=schuss --error-exitcode 1 $(GPU_PYTHON) -m pytest -q tests/gpu/test_cuda.py -k in_bounds \
 	  || exit 1; done
 	$(GPU_PYTHON) -m schuss bench --device cuda --quick --json build/gpu-bench.json
 

@@ -37,7 +37,7 @@ class Post final : public Courier {
 };
 
 /// Plain parameters are read here, without a Python call. The rest go to `host.localize`, which returns
-/// plain stand-ins (see _local.py).
+/// plain stand-ins (see _step/driver.py).
 class Adapter final : public Allocator {
  public:
   /// A group's number and a position in it.

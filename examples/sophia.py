@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import schuss
-from schuss.cli.demo.model import GPT
-from schuss.cli.demo.text import Corpus
+from schuss._tools.demo.model import GPT
+from schuss._tools.demo.text import Corpus
 
 BATCH, CONTEXT = 8, 64
 REFRESH_EVERY = 10

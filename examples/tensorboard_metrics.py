@@ -11,8 +11,8 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 import schuss
-from schuss.cli.demo.model import GPT
-from schuss.cli.demo.text import Corpus
+from schuss._tools.demo.model import GPT
+from schuss._tools.demo.text import Corpus
 
 
 def main(folder: str, steps: int = 200) -> None:

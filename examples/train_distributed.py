@@ -17,8 +17,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import schuss
-from schuss.cli.demo.model import GPT
-from schuss.cli.demo.text import Corpus
+from schuss._tools.demo.model import GPT
+from schuss._tools.demo.text import Corpus
 
 BATCH = 24  # windows of text in a step, over all ranks
 RECIPE = {

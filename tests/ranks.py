@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import schuss
-from schuss.cli.demo.model import GPT
+from schuss._tools.demo.model import GPT
 from support import assert_same_bits
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -32,7 +32,8 @@ _PRELOADED = [
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
     ),
-    *("schuss._build", "schuss._distributed.storage", "schuss._distributed.entries", "schuss.cli.demo.model"),
+    *("schuss._build", "schuss._checkpoint.storage", "schuss._checkpoint.entries"),
+    "schuss._tools.demo.model",
 ]
 
 

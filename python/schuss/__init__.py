@@ -5,56 +5,56 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from schuss._build import build as build
-    from schuss._classes import SGD as SGD
-    from schuss._classes import Adafactor as Adafactor
-    from schuss._classes import Adam as Adam
-    from schuss._classes import AdamW as AdamW
-    from schuss._classes import AdamWScheduleFree as AdamWScheduleFree
-    from schuss._classes import Lamb as Lamb
-    from schuss._classes import Lion as Lion
-    from schuss._classes import SGDScheduleFree as SGDScheduleFree
-    from schuss._classes import SophiaG as SophiaG
+    from schuss._checkpoint.storage import load_checkpoint as load_checkpoint
+    from schuss._checkpoint.storage import save_checkpoint as save_checkpoint
     from schuss._distributed.collectives import any_nonfinite as any_nonfinite
-    from schuss._distributed.storage import load_checkpoint as load_checkpoint
-    from schuss._distributed.storage import save_checkpoint as save_checkpoint
-    from schuss._matrix_classes import Dion as Dion
-    from schuss._matrix_classes import GaLoreAdafactor as GaLoreAdafactor
-    from schuss._matrix_classes import GaLoreAdamW as GaLoreAdamW
-    from schuss._matrix_classes import Muon as Muon
-    from schuss._matrix_classes import NorMuon as NorMuon
-    from schuss._matrix_classes import Shampoo as Shampoo
-    from schuss._matrix_classes import Soap as Soap
-    from schuss._optimizer import Optimizer as Optimizer
     from schuss._plan import plan as plan
     from schuss._recipe import Recipe as Recipe
+    from schuss._rules.classes import SGD as SGD
+    from schuss._rules.classes import Adafactor as Adafactor
+    from schuss._rules.classes import Adam as Adam
+    from schuss._rules.classes import AdamW as AdamW
+    from schuss._rules.classes import AdamWScheduleFree as AdamWScheduleFree
+    from schuss._rules.classes import Lamb as Lamb
+    from schuss._rules.classes import Lion as Lion
+    from schuss._rules.classes import SGDScheduleFree as SGDScheduleFree
+    from schuss._rules.classes import SophiaG as SophiaG
+    from schuss._rules.matrix_classes import Dion as Dion
+    from schuss._rules.matrix_classes import GaLoreAdafactor as GaLoreAdafactor
+    from schuss._rules.matrix_classes import GaLoreAdamW as GaLoreAdamW
+    from schuss._rules.matrix_classes import Muon as Muon
+    from schuss._rules.matrix_classes import NorMuon as NorMuon
+    from schuss._rules.matrix_classes import Shampoo as Shampoo
+    from schuss._rules.matrix_classes import Soap as Soap
+    from schuss._step.optimizer import Optimizer as Optimizer
     from schuss.dialects import load_recipe as load_recipe
 
 # Each name is imported at first use, so that the command line starts without torch.
 _HOMES = {
-    "Adafactor": "_classes",
-    "Adam": "_classes",
-    "AdamW": "_classes",
-    "AdamWScheduleFree": "_classes",
-    "Dion": "_matrix_classes",
-    "GaLoreAdafactor": "_matrix_classes",
-    "GaLoreAdamW": "_matrix_classes",
-    "Lamb": "_classes",
-    "Lion": "_classes",
-    "Muon": "_matrix_classes",
-    "NorMuon": "_matrix_classes",
-    "Optimizer": "_optimizer",
+    "Adafactor": "_rules.classes",
+    "Adam": "_rules.classes",
+    "AdamW": "_rules.classes",
+    "AdamWScheduleFree": "_rules.classes",
+    "Dion": "_rules.matrix_classes",
+    "GaLoreAdafactor": "_rules.matrix_classes",
+    "GaLoreAdamW": "_rules.matrix_classes",
+    "Lamb": "_rules.classes",
+    "Lion": "_rules.classes",
+    "Muon": "_rules.matrix_classes",
+    "NorMuon": "_rules.matrix_classes",
+    "Optimizer": "_step.optimizer",
     "Recipe": "_recipe",
-    "SGD": "_classes",
-    "SGDScheduleFree": "_classes",
-    "Shampoo": "_matrix_classes",
-    "Soap": "_matrix_classes",
-    "SophiaG": "_classes",
+    "SGD": "_rules.classes",
+    "SGDScheduleFree": "_rules.classes",
+    "Shampoo": "_rules.matrix_classes",
+    "Soap": "_rules.matrix_classes",
+    "SophiaG": "_rules.classes",
     "any_nonfinite": "_distributed.collectives",
     "build": "_build",
-    "load_checkpoint": "_distributed.storage",
+    "load_checkpoint": "_checkpoint.storage",
     "load_recipe": "dialects",
     "plan": "_plan",
-    "save_checkpoint": "_distributed.storage",
+    "save_checkpoint": "_checkpoint.storage",
 }
 
 __all__ = list(_HOMES)

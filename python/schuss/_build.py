@@ -8,8 +8,8 @@ from typing import Any
 
 from schuss._distributed.collectives import is_process_group
 from schuss._model import Inventory, Model
-from schuss._optimizer import Optimizer
 from schuss._plan import Predicates, as_recipe, plan_of
+from schuss._step.optimizer import Optimizer
 from schuss.dialects import RecipeSource
 
 _log = logging.getLogger("schuss")

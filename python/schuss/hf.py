@@ -13,9 +13,9 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from schuss import _engine
 from schuss._build import build
-from schuss._optimizer import Optimizer
 from schuss._plan import plan
 from schuss._recipe import Recipe
+from schuss._step.optimizer import Optimizer
 from schuss.dialects import RecipeSource, load_recipe
 
 __all__ = ["Trainer"]

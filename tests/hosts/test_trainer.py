@@ -20,8 +20,8 @@ from tiny_gpt2 import (
 )
 
 import schuss
-from schuss.cli.bench.suites import hosts
-from schuss.cli.bench.workloads import Workload
+from schuss._tools.bench.suites import hosts
+from schuss._tools.bench.workloads import Workload
 from support import assert_same_bits, snapshot
 
 ADAMW = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-4}
@@ -307,7 +307,7 @@ def test_the_benchmarks_two_trainers_take_the_same_step(device):
 
 @pytest.mark.slow
 def test_fine_tuning_distilgpt2_gives_stock_adamws_losses_and_resumes_exactly(tmp_path, device):
-    from schuss.cli.demo.text import Corpus
+    from schuss._tools.demo.text import Corpus
 
     name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -22,7 +22,8 @@ from matrix_rules import (
 )
 
 import schuss
-from schuss import _engine, _offload
+from schuss import _engine
+from schuss._step import offload as _offload
 from support import assert_same_bits, master_of, parameters_of, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:schuss skipped", "error:schuss could not decompose")

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import schuss
-from rules import ALIASES, RULES, Rule
+from pointwise_rules import ALIASES, RULES, Rule
 from schuss import _engine
 
 # Each goes to the rules that have it, so that a few steps on small matrices take every path.

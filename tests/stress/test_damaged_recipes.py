@@ -15,7 +15,7 @@ from subjects import every_subject
 
 import schuss
 from dialects.samples import SAMPLES, small_model
-from rules import advance, parameters, run, set_gradients
+from pointwise_rules import advance, parameters, run, set_gradients
 from schuss import _engine
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from capped import capped
 from mutations import mutate, places
 from subjects import every_subject, shapes_for
 
-from rules import parameters, run
+from pointwise_rules import parameters, run
 from schuss import _engine
 from support import assert_same_bits, snapshot
 

@@ -5,7 +5,7 @@ import torch
 from subjects import every_subject, shapes_for
 
 import schuss
-from rules import advance, parameters, run
+from pointwise_rules import advance, parameters, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:schuss could not decompose")
 

@@ -4,7 +4,7 @@ import torch
 from capped import capped
 
 import schuss
-from rules import parameters, run
+from pointwise_rules import parameters, run
 from support import snapshot
 
 

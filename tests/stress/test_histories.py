@@ -17,7 +17,7 @@ import pytest
 import torch
 from subjects import SUBJECTS, every_subject, shapes_for
 
-from rules import advance
+from pointwise_rules import advance
 from schuss import _engine
 from support import assert_same_bits, parameters_of, snapshot
 

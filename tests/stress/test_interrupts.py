@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import schuss
-from rules import parameters, run, set_gradients
+from pointwise_rules import parameters, run, set_gradients
 from support import assert_same_bits, parameters_of, snapshot
 
 PACKAGE = os.path.dirname(schuss.__file__)

@@ -11,7 +11,7 @@ from capped import capped
 from subjects import every_subject
 
 import schuss
-from rules import advance, parameters, set_gradients
+from pointwise_rules import advance, parameters, set_gradients
 from support import parameters_of
 
 

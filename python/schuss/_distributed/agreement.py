@@ -6,8 +6,8 @@ from typing import Any
 
 from schuss import _engine
 from schuss._distributed.collectives import Axis, first_problem
-from schuss._distributed.layout import Layout
-from schuss._local import Group, dtype_name
+from schuss._distributed.rank_plan import Layout
+from schuss._step.driver import Group, dtype_name
 
 # What decides when a step's figures are exchanged, and what is made of them.
 _SHARED = ("skip_nonfinite", "skip_sigma", "skip_window", "loss_scale", "metrics_every")

@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from schuss._distributed.collectives import Axis
-from schuss._local import Parcel
+from schuss._step.driver import Parcel
 
 if TYPE_CHECKING:
-    from schuss._distributed.layout import Place
+    from schuss._distributed.rank_plan import Place
 
 Point = tuple[int, ...]  # a rank's coordinates in the mesh
 Lots = list[list[Tensor]]  # for each rank along an axis

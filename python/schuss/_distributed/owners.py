@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from schuss import _engine
-from schuss._local import Group, owned_keys
+from schuss._step.driver import Group, owned_keys
 
 Team = tuple[tuple[int, ...], ...]  # for each dimension of a mesh, the ranks that this one has along it
 

@@ -8,7 +8,7 @@ def command() -> None:
     import torch
 
     from schuss import _engine
-    from schuss.cli._machine import gpus
+    from schuss._tools.machine import gpus
 
     facts = {
         "schuss": _engine.version(),

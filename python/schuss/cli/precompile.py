@@ -68,7 +68,7 @@ def _architecture(name: str) -> int:
 def _groups_of(recipe: Group) -> Iterator[Group]:
     """The options of each group that some model could get: any of the entries, applied in order."""
     from schuss import _engine
-    from schuss._groups import checked_group, defaults_for
+    from schuss._step.groups import checked_group, defaults_for
 
     # An engine option that the rule's name implies holds for the groups with other rules too.
     defaults = _engine.rule_defaults(recipe["rule"])

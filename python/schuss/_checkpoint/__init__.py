@@ -1,0 +1,1 @@
+"""Saving and loading: state dicts, other optimizers' formats, and checkpoint folders."""

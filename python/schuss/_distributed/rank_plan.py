@@ -1,0 +1,236 @@
+"""Which part of each parameter is this rank's, and which ranks it has to talk to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor._utils import (
+    _compute_local_shape_and_global_offset,
+    compute_local_shape_and_global_offset,
+)
+
+from schuss import _engine
+from schuss._distributed import owners
+from schuss._distributed.collectives import Axis, Replicas
+from schuss._distributed.courier import MeshCourier
+from schuss._step import groups as _groups
+from schuss._step.driver import Group, Ranks
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from schuss._distributed.process_groups import Ties
+
+
+def share_of(length: int, ranks: int) -> int:
+    """The length of the first rank's part. As with torch.chunk, the last ranks get less, or nothing."""
+    return -(-length // ranks)
+
+
+def _dim_to_cut(shape: Sequence[int], ranks: int) -> int:
+    """The first, unless the rows of a stack of matrices divide far better, as with a few large experts."""
+
+    def excess(dim: int) -> float:
+        return share_of(shape[dim], ranks) * ranks / max(1, shape[dim])
+
+    rows = max(0, len(shape) - 2)
+    return rows if excess(0) > 1.05 * excess(rows) else 0
+
+
+def _is_expert(param: Tensor) -> bool:
+    """The mark that Megatron and DeepSpeed give them."""
+    return not getattr(param, "allreduce", True)
+
+
+@dataclass(frozen=True)
+class Place:
+    """This rank's part of a tensor."""
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    whole: torch.Size
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    cuts: dict[int, int]  # for each dimension of the mesh that cuts the tensor, the dimension that it cuts
+
+    @classmethod
+    def of(cls, whole: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> Place:
+        shape, offset = compute_local_shape_and_global_offset(whole, mesh, placements)
+        cuts = {i: cut.dim % len(whole) for i, cut in enumerate(placements) if hasattr(cut, "dim")}
+        return cls(mesh, tuple(placements), whole, tuple(shape), tuple(offset), cuts)
+
+    @property
+    def column_parts(self) -> int:
+        parts = 1
+        for mesh_dim, dim in self.cuts.items():
+            parts *= self.mesh.size(mesh_dim) if dim == len(self.whole) - 1 else 1
+        return parts
+
+    @property
+    def even_columns(self) -> bool:
+        return not self.whole or self.whole[-1] % self.column_parts == 0
+
+    def box_at(self, coordinates: Sequence[int]) -> tuple[slice, ...]:
+        """Where the part of any rank of the mesh lies in the whole."""
+        shape, offset = _compute_local_shape_and_global_offset(
+            self.whole, self.mesh.shape, list(coordinates), self.placements
+        )
+        return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's part of a tensor with the parameter's shape, or with a value for each of its blocks."""
+        for dim in set(self.cuts.values()):
+            size, of = whole.shape[dim], max(1, self.whole[dim])
+            whole = whole.narrow(dim, min(self.offset[dim], of) * size // of, self.shape[dim] * size // of)
+        return whole
+
+    def wrap(self, part: Tensor) -> DTensor:
+        """The inverse of `cut`, without the other ranks' memory."""
+        shape = self.whole
+        if part.shape != self.shape:
+            shape = torch.Size((*shape[:-1], part.shape[-1] * self.column_parts))
+        stride = torch.empty(shape, device="meta").stride()
+        wrapped = DTensor.from_local(part, self.mesh, self.placements, shape=shape, stride=stride)
+        # FSDP can keep its shards on the CPU under a mesh of GPUs.
+        return wrapped.to(part.device)  # type: ignore[return-value]
+
+
+@dataclass
+class Member:
+    param: Tensor
+    name: str
+    group: int
+    seen: tuple[torch.dtype, torch.device]
+    place: Place | None = None
+    spans: Sequence[Axis] = ()  # the dimensions of its mesh
+    sharers: Axis | None = None  # under ZeRO-1, the ranks that share its update
+    courier: MeshCourier | None = None  # under a matrix rule
+    owner: int = 0
+    sharded_over: int = 0
+    counted: bool = True
+
+    @property
+    def is_owner(self) -> bool:
+        return self.courier is None or self.owner == self.courier.rank
+
+    def is_cut_by(self, axis: Axis) -> bool:
+        return self.place is not None and any(self.spans[dim] is axis for dim in self.place.cuts)
+
+
+class Layout:
+    """Made without a word to any other rank, and kept while the parameters stay the same."""
+
+    def __init__(self, groups: list[Group], ties: Ties, rule: str) -> None:
+        self.agreed = False
+        self._axes: dict[tuple[int, ...], Axis] = {}
+        self._axis_of_group: dict[ProcessGroup | None, Axis] = {}
+        self._meshes: dict[tuple[Axis, str], DeviceMesh] = {}
+        self.members: dict[int, Member] = {}
+        for number, group in enumerate(groups):
+            for position, param in enumerate(group["params"]):
+                name = _groups.parameter_name(group, position, len(self.members))
+                member = self.members[id(param)] = Member(param, name, number, (param.dtype, param.device))
+                if isinstance(param, DTensor):
+                    self._follow(member, param, group)
+                elif group.get("shard"):
+                    self._split(member, self._axis(ties.shard.get(number, ties.shard.get(None))))
+                elif ties.shares_work(param, group, rule):
+                    member.spans = [self._axis(ties.replicas[param])]
+        self._find_owners(groups, ties, rule)
+
+        # In an order on which ranks agree even if their parameters do not: nearest neighbours first.
+        self.spans = sorted(self._axes.values(), key=lambda a: (a.members[-1] - a.members[0], a.size))
+        self.axes = [a for a in self.spans if any(m.is_cut_by(a) for m in self.members.values())]
+        for member in self.members.values():
+            member.sharded_over = sum(member.is_cut_by(axis) << bit for bit, axis in enumerate(self.axes))
+        self.stages = None if ties.norm is None else Axis(ties.norm)
+        self.norm_group: Ranks | None = self.stages or self._replicas()
+        if self.stages is not None:
+            self._count_once(self.stages, ties)
+        self.everyone = [*self.spans, *([self.stages] if self.stages else [])]
+
+    def is_stale(self) -> bool:
+        return any(m.seen != (m.param.dtype, m.param.device) for m in self.members.values())
+
+    def _axis(self, group: ProcessGroup | None) -> Axis:
+        if group not in self._axis_of_group:
+            axis = Axis(group)
+            self._axis_of_group[group] = self._axes.setdefault(axis.members, axis)
+        return self._axis_of_group[group]
+
+    def _follow(self, member: Member, param: DTensor, group: Group) -> None:
+        if group.get("shard"):
+            raise ValueError(
+                f"{member.name} is a DTensor, whose state is placed like itself. Leave 'shard' out, and "
+                "use fully_shard to divide it among data-parallel ranks."
+            )
+        mesh = param.device_mesh
+        if mesh.get_coordinate() is None or any(placement.is_partial() for placement in param.placements):
+            raise ValueError(
+                f"{member.name} is a DTensor of which this rank holds no values, or only a summand. "
+                "Shard or replicate it, and give each rank's optimizer only the parameters of its own mesh."
+            )
+        member.place = Place.of(param.shape, mesh, param.placements)
+        member.spans = [self._axis(mesh.get_group(dim)) for dim in range(mesh.ndim)]
+
+    def _split(self, member: Member, sharers: Axis) -> None:
+        param = member.param
+        key = (sharers, param.device.type)
+        if key not in self._meshes:
+            group = sharers.group or torch.distributed.group.WORLD
+            self._meshes[key] = DeviceMesh.from_group(group, param.device.type)  # type: ignore[arg-type]
+        placement = Shard(_dim_to_cut(param.shape, sharers.size)) if param.ndim else Replicate()
+        member.place = Place.of(param.shape, self._meshes[key], [placement])
+        member.spans, member.sharers = [sharers], sharers
+
+    def _find_owners(self, groups: list[Group], ties: Ties, rule: str) -> None:
+        is_matrix = [_engine.is_matrix_rule(group, rule) for group in groups]
+        shared = {i: m for i, m in enumerate(self.members.values()) if m.spans and is_matrix[m.group]}
+        matrices = (
+            owners.Matrix(
+                member.param,
+                team=tuple(axis.members for axis in member.spans),
+                work=_engine.matrix_work(groups[member.group], rule, member.param.shape),
+                keeps_state=bool(owners.owned_state(member.param, groups[member.group], rule)),
+                turn=max(0, member.group + 1 - ties.first_groups),
+            )
+            for member in shared.values()
+        )
+        ties.deeds = owners.assign(matrices, ties.deeds)
+        couriers = {spans: MeshCourier(spans) for spans in {tuple(m.spans) for m in shared.values()}}
+        for number, member in shared.items():
+            member.courier, member.owner = couriers[tuple(member.spans)], ties.deeds[member.param].owner
+            member.courier.add(number, member.owner, member.place)
+
+    def _replicas(self) -> Replicas | None:
+        trainable = [m for m in self.members.values() if m.param.requires_grad]
+        axes = [axis for axis in self.spans if not all(m.is_cut_by(axis) for m in trainable)]
+        return Replicas(axes) if axes else None
+
+    def _count_once(self, stages: Axis, ties: Ties) -> None:
+        """Of the ranks in the norm group that come to the same sum for a tensor, the first counts it."""
+        tensor, expert = (
+            None if g is None else Axis(g) for g in (ties.tensor_parallel, ties.expert_parallel)
+        )
+        inside = {axis for axis in self.spans if set(axis.members) <= set(stages.members)}
+        for member in self.members.values():
+            param = member.param
+            is_slice, is_expert = getattr(param, "tensor_model_parallel", False), _is_expert(param)
+            spans = member.spans or (() if is_slice or is_expert else self.spans)
+            copies = [axis for axis in spans if axis in inside]
+            copies += [tensor] if tensor and not is_slice else []
+            copies += [expert] if expert and not is_expert else []
+            member.counted = not getattr(param, "shared", False) and all(axis.rank == 0 for axis in copies)
+            for axis, differs in ((tensor, is_slice), (expert, is_expert)):
+                sharers = member.sharers.members if member.sharers else ()
+                if differs and axis and len({*axis.members} & {*sharers}) > 1:
+                    raise ValueError(
+                        f"{member.name} differs between the ranks over which 'shard' would split it. Give "
+                        "its group, as 'shard', the process group of the ranks with copies of it."
+                    )

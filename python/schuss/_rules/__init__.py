@@ -1,0 +1,1 @@
+"""The rules as classes with their references' signatures."""

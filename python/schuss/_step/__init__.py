@@ -1,0 +1,1 @@
+"""The optimizer, and what drives the engine through one step."""

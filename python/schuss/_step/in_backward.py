@@ -1,0 +1,119 @@
+"""Updates each parameter from its gradient hook, as one part of a step."""
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, distributed
+from torch.utils.weak import WeakIdKeyDictionary
+
+from schuss import _engine
+from schuss._step import groups as _groups
+from schuss._step.driver import Group, Host
+
+if TYPE_CHECKING:
+    from schuss._step.optimizer import Optimizer
+
+Place = tuple[int, int]  # a group's number, and a position in it
+
+_FIRST_PART, _NEXT_PART = 1, 2
+
+# A parameter gets one hook for good. This holds a weak reference to the optimizer that claimed it last,
+# and its place there, so that a dropped optimizer neither stays alive nor takes its successor's gradients.
+_claims = WeakIdKeyDictionary()
+
+
+def wanted(groups: Sequence[Group]) -> bool:
+    return any(group.get("in_backward") for group in groups)
+
+
+def check(groups: list[Group], rule: str) -> None:
+    """Refuses whatever needs a gradient after its hook has freed it."""
+    if not wanted(groups):
+        return
+    _check_alone()
+    for key in ("main_grad", "shard", "capturable"):
+        if any(group.get(key) for group in groups):
+            raise ValueError(f"'in_backward' cannot go with '{key}', which needs whole steps. Leave one out.")
+    # The engine judges the rest, on a step without parameters. Schedule-Free starts in eval mode.
+    trial, training = _engine.Engine(rule), [{**group, "train_mode": True} for group in groups]
+    try:
+        trial.begin(training, {}, Host({}, rule), "step", True, 1, None, None, _FIRST_PART, [])
+    finally:
+        trial.release()
+
+
+def _check_alone() -> None:
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        raise ValueError(
+            "'in_backward' would use each gradient before DDP or FSDP has averaged it, and the ranks "
+            "would drift apart. Leave it out in a run with several processes."
+        )
+
+
+def claim(optimizer: "Optimizer") -> None:
+    """Hooks the parameters. A frozen one cannot be hooked, and is looked at again after each step."""
+    for number, group in enumerate(optimizer.param_groups):
+        for position, param in enumerate(group["params"]):
+            if param not in _claims:
+                if not (group.get("in_backward") and param.requires_grad):
+                    continue
+                param.register_post_accumulate_grad_hook(_on_gradient)
+            _claims[param] = weakref.ref(optimizer), (number, position)
+
+
+@torch.compiler.disable
+def _on_gradient(param: Tensor) -> None:
+    reference, (number, position) = _claims[param]
+    optimizer: Optimizer | None = reference()
+    if optimizer is None or param.grad is None or optimizer._parts.accumulating:
+        return
+    groups = optimizer.param_groups
+    # If the groups have been edited since, the parameter is left to `step`.
+    listed = groups[number]["params"][position : position + 1] if number < len(groups) else ()
+    if any(other is param for other in listed) and groups[number].get("in_backward"):
+        with _engine.Uninterrupted():
+            optimizer._parts.update(optimizer, [(number, position)])
+
+
+class Parts:
+    """The step in progress. Its first part moves the schedules, and `Optimizer.step` ends it."""
+
+    def __init__(self) -> None:
+        self.accumulating = False
+        self.updated: set[Place] = set()
+
+    def update(self, optimizer: "Optimizer", places: list[Place], loss: Tensor | None = None) -> None:
+        groups = optimizer.param_groups
+        if not self.updated:
+            _check_alone()
+        for number, position in self.updated.intersection(places):
+            index = sum(len(group["params"]) for group in groups[:number]) + position
+            name = _groups.parameter_name(groups[number], position, index)
+            raise RuntimeError(
+                f"{name} has a second gradient in one step, but 'in_backward' has applied the first. Call "
+                "step() after each backward pass, and run those that only accumulate under "
+                "`with optimizer.accumulating():`. If checkpointed blocks share the parameter, pass "
+                "use_reentrant=False."
+            )
+        optimizer._run("step", loss=loss, part=_NEXT_PART if self.updated else _FIRST_PART, only=places)
+        self.updated.update(places)
+        for number, position in places:
+            if groups[number].get("in_backward"):
+                groups[number]["params"][position].grad = None
+
+    def finish(self, optimizer: "Optimizer", loss: Tensor | None) -> None:
+        """Updates what no hook has: other groups, and parameters that only earlier micro-batches used."""
+        left = [
+            (number, position)
+            for number, group in enumerate(optimizer.param_groups)
+            for position, param in enumerate(group["params"])
+            if param.grad is not None and (number, position) not in self.updated
+        ]
+        try:
+            if left or loss is not None or not self.updated:
+                self.update(optimizer, left, loss)
+        finally:
+            self.updated.clear()
+        claim(optimizer)

@@ -1,0 +1,182 @@
+"""Updates GPU parameters on the CPU, where their state lives.
+
+The engine works on pinned stand-ins. Gradients and weights come down in buckets, and each bucket's weights
+go back up while the next is updated. Weights come down at every step, as the user may have written to them.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from schuss import _engine
+from schuss._step.driver import Group, Host, Local, State, check_parameter
+
+# A copy of this size takes about a millisecond: long beside its launch, and short beside a step.
+BUCKET_BYTES = 32 << 20
+
+Copies = Iterable[tuple[Tensor, Tensor]]  # each a target and its source
+
+
+def wanted(groups: Sequence[Group]) -> bool:
+    return any(group.get("offload") for group in groups)
+
+
+def check(groups: Sequence[Group]) -> None:
+    if wanted(groups) and any(group.get("capturable") for group in groups):
+        raise ValueError("'offload' cannot go with 'capturable': a graph holds no CPU work. Leave one out.")
+
+
+def is_remote(tensor: Tensor) -> bool:
+    """A CPU parameter's state and update are where `offload` wants them already."""
+    return tensor.is_cuda
+
+
+@functools.cache
+def _streams(device: torch.device) -> tuple[Any, Any]:
+    stream = torch.get_device_module(device).Stream
+    return stream(device), stream(device)
+
+
+class Link:
+    """One device's copies during one step. Each direction keeps its order, and the two overlap."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._api = torch.get_device_module(device)
+        self._down, self._up = _streams(device)
+        # What goes up has come down before, so it is behind the backward pass too.
+        self._down.wait_stream(self._api.current_stream(device))
+
+    def fetch(self, copies: Copies) -> Callable[[], None]:
+        """Starts copies to the host, and returns a function that waits for them."""
+        return self._start(self._down, copies)
+
+    def send(self, copies: Copies) -> None:
+        self._start(self._up, copies)
+
+    def drain(self) -> None:
+        """After this no copy is in flight, so any stream may use, and anyone may free, the tensors."""
+        for stream in (self._down, self._up):
+            self._start(stream, ())()
+
+    def _start(self, stream: Any, copies: Copies) -> Callable[[], None]:
+        done = self._api.Event()
+        with self._api.stream(stream):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+            done.record(stream)
+        wait: Callable[[], None] = done.synchronize
+        return wait
+
+
+class Staged(Local):
+    """The stand-ins come from torch's cache of pinned memory, and are empty until they are fetched."""
+
+    def __init__(self, host: Host, param: Tensor, grad: Tensor | None, group: Group) -> None:
+        self._pinned = param.is_cuda
+        self._stand_ins = {id(t): self._empty(t.shape, t.dtype) for t in (param, grad) if t is not None}
+        super().__init__(host, param, grad, group)
+        self.remote_grad = None if grad is None else grad.detach()
+
+    def part(self, tensor: Tensor) -> Tensor:
+        return self._stand_ins[id(tensor)]
+
+    def values(self) -> Tensor:
+        return self.param.detach()
+
+    def allocate(self, spec: _engine.StateSpec) -> Tensor:
+        return self._empty(spec.shape, getattr(torch, spec.dtype)).zero_()
+
+    def find(self, name: str) -> Any:
+        state = self.host.state.get(self.param, {})
+        entry = state.get(name)
+        # Some frameworks move all state to its parameter's device.
+        if isinstance(entry, Tensor) and entry.is_cuda:
+            state[name] = self._empty(entry.shape, entry.dtype).copy_(entry)
+        return super().find(name)
+
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pinned)
+
+
+@dataclass
+class _Bucket:
+    link: Link
+    members: dict[int, Staged] = field(default_factory=dict)  # by the engine's id
+    size: int = 0
+
+    def fetch_gradients(self) -> Callable[[], None]:
+        pairs = ((local.grad, local.remote_grad) for local in self.members.values())
+        return self.link.fetch(
+            [(own, remote) for own, remote in pairs if own is not None and remote is not None]
+        )
+
+    def fetch_weights(self) -> Callable[[], None]:
+        return self.link.fetch([(local.weight, local.values()) for local in self.members.values()])
+
+    def send_weights(self) -> None:
+        self.link.send([(local.values(), local.weight) for local in self.members.values()])
+
+
+class OffloadHost(Host):
+    plain = False
+
+    def __init__(self, state: State, rule: str, groups: Sequence[Group]) -> None:
+        super().__init__(state, rule)
+        self._groups = groups
+        self._owners: dict[int, str] = {}  # by address
+
+    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local:
+        if not (group.get("offload") and is_remote(param)):
+            return super().local(param, grad, group, name)
+        check_parameter(param, grad, name)
+        # The engine refuses this too, but sees only the stand-ins.
+        owner = self._owners.setdefault(param.data_ptr(), name) if param.numel() else name
+        if owner != name:
+            raise ValueError(
+                f"{name} shares memory with {owner}. Tie them as one parameter, and list it once."
+            )
+        return Staged(self, param, grad, group)
+
+    def run(self, engine: _engine.Engine) -> None:
+        staged = [local for local in self.locals if isinstance(local, Staged)]
+        # An operation such as `eval` takes no gradients. In a step, a parameter without one is left alone.
+        if any(local.grad is not None for local in self.locals):
+            staged = [local for local in staged if local.grad is not None]
+        links = {device: Link(device) for device in {local.param.device for local in staged}}
+        try:
+            self._pipeline(engine, self._buckets(staged, links))
+        finally:
+            for link in links.values():
+                link.drain()
+
+    def _buckets(self, staged: list[Staged], links: dict[torch.device, Link]) -> list[_Bucket]:
+        ids = {id(p): i for i, p in enumerate(p for group in self._groups for p in group["params"])}
+        buckets: list[_Bucket] = []
+        for local in staged:
+            link = links[local.param.device]
+            if not buckets or buckets[-1].link is not link or buckets[-1].size >= BUCKET_BYTES:
+                buckets.append(_Bucket(link))
+            buckets[-1].members[ids[id(local.param)]] = local
+            buckets[-1].size += local.weight.nbytes
+        return buckets
+
+    def _pipeline(self, engine: _engine.Engine, buckets: list[_Bucket]) -> None:
+        measured = engine.needs_measuring()
+        gradients = [bucket.fetch_gradients() for bucket in buckets if measured]
+        weights = []
+        for bucket in buckets:
+            if not measured:
+                bucket.fetch_gradients()
+            weights.append(bucket.fetch_weights())
+        for bucket, wait in zip(buckets, gradients, strict=False):
+            wait()
+            engine.measure(list(bucket.members))
+        for bucket, wait in zip(buckets, weights, strict=True):
+            wait()
+            engine.update(list(bucket.members))
+            bucket.send_weights()
+        super().run(engine)

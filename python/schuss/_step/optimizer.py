@@ -1,0 +1,342 @@
+"""The one optimizer, as torch and its hosts expect to see it."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from schuss import _engine
+from schuss._checkpoint import match_parameters, state_dicts
+from schuss._distributed.collectives import mean_loss
+from schuss._distributed.process_groups import Ties
+from schuss._step import deepspeed_checks, in_backward, offload
+from schuss._step import groups as _groups
+from schuss._step.driver import Group, Host
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+@functools.cache
+def _keep_forks_to_one_thread() -> None:
+    """A step leaves OpenMP with threads that a forked child lacks, and torch would wait for them there."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Runs any rule, with clipping, schedules, master weights and metrics, in two sweeps over memory.
+
+    Args:
+        params: Parameters, named parameters or groups, as torch takes them. A group may name its own `rule`.
+        rule: The update rule's name.
+        **options: Options of that rule and of the engine.
+    """
+
+    # Arguments that choose among torch's implementations of one rule. Every step here is fused, so they are
+    # only kept in the groups, where torch looks for them when it loads a state dict.
+    _KERNEL_CHOICES: ClassVar[tuple[str, ...]] = ("foreach", "fused")
+
+    # A loop that refreshes the Hessian at all does so about every tenth step. 0 means never to warn.
+    _steps_to_hessian_warning = 100
+
+    # The model's own order of parameters, if known, with None for one that is not trained.
+    _registered: Sequence[Tensor | None] = ()
+
+    # If so, a plain tensor in a group is a host's copy.
+    _was_given_parameters = True
+
+    def __init__(self, params: ParamsT, rule: str = "adamw", **options: Any) -> None:
+        options = _groups.checked(rule, {"rule": rule, **options})
+        self._setup(params, options["rule"], {**_groups.rule_defaults(rule), **options})
+
+    def _setup(self, params: ParamsT, rule: str, defaults: Group) -> None:
+        self._rule = rule
+        self._engine = _engine.Engine(rule)
+        self._warned_of_scheduler = False
+        self._ties = Ties()
+        self._ties.take(defaults, None)
+        choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
+        super().__init__(params, {**_groups.checked(rule, defaults), **choices})
+        self._ties.first_groups = len(self.param_groups)
+        self._engine.progress(self.param_groups)  # which checks the groups against each other
+        self._all_groups = self.param_groups  # ZeRO shows one at a time
+        self._parts = in_backward.Parts()
+        in_backward.claim(self)
+
+    def add_param_group(self, param_group: Group) -> None:
+        with _engine.Uninterrupted():
+            self._add_group(param_group)
+
+    def _add_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a group must be a dict, but is a {type(param_group).__name__}.")
+        defaults = _groups.defaults_for(param_group, self._rule, self.defaults)
+        try:
+            group = _groups.checked_group(self._rule, {**defaults, **param_group})
+        except ValueError as error:
+            raise ValueError(f"group {len(self.param_groups)}: {error}") from None
+        foreign = self.defaults.keys() - group.keys()
+        param_group.update(group)
+        self._ties.take(param_group, len(self.param_groups))
+        super().add_param_group(param_group)
+        for key in foreign:
+            del param_group[key]
+        _groups.drop_repeats(param_group)
+        try:
+            _groups.check_matrices(self.param_groups, self._rule)
+            offload.check(self.param_groups)
+            in_backward.check(self.param_groups, self._rule)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        self._was_given_parameters &= deepspeed_checks.are_parameters(param_group)
+        if hasattr(self, "_parts"):  # or else a later group may yet fail the constructor
+            in_backward.claim(self)
+
+    @torch.compiler.disable
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        loss: Tensor | float | None = None,
+        tokens: int | None = None,
+    ) -> Any:
+        """Updates every parameter that has a gradient. Gradients are never written.
+
+        Args:
+            closure: Computes the gradients and returns the loss, which is returned in turn.
+            loss: For `skip_sigma` to judge beside the gradient norm. With many ranks, their mean is judged.
+            tokens: The number of tokens in this batch, for schedules that count them.
+        """
+        result = self._evaluate(closure)
+        with _engine.Uninterrupted():
+            self._step(loss, tokens)
+        return result
+
+    @staticmethod
+    def _evaluate(closure: Callable[[], Any] | None) -> Any:
+        if closure is None:
+            return None
+        with torch.enable_grad():
+            return closure()
+
+    def _step(self, loss: Tensor | float | None, tokens: int | None) -> None:
+        """What subclasses call: torch wraps each class's `step`, so hooks would fire twice through that."""
+        if self._holds_copies():
+            deepspeed_checks.check(self.param_groups, self._all_groups, self._rule)
+        if not self.state and self._only_asks_for_state():
+            self._allocate()
+            return
+        if isinstance(loss, Tensor):
+            loss = loss.detach()
+        elif loss is not None:
+            loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
+        if self._parts.updated or in_backward.wanted(self.param_groups):
+            self._parts.finish(self, loss)
+        else:
+            self._run("step", loss=None if loss is None else mean_loss(loss), tokens=tokens)
+        self._warn_of_two_schedules()
+        self._warn_of_no_hessian()
+
+    @torch.compiler.disable
+    def update_hessian(self) -> None:
+        """Averages the gradients, unscaled and clipped as in a step, into the Hessian of SophiaG groups."""
+        if self._has_hessian():
+            with _engine.Uninterrupted():
+                self._run("update_hessian")
+                self._steps_to_hessian_warning = 0
+
+    def train(self) -> None:
+        """Moves the weights of Schedule-Free groups to where gradients are taken. Call it before training."""
+        self._switch_mode(train=True)
+
+    def eval(self) -> None:
+        """Moves the weights of Schedule-Free groups to their average. Call it before evaluating or saving."""
+        self._switch_mode(train=False)
+
+    def metrics(self) -> dict[str, float]:
+        """The figures of the last step. On a GPU this waits for that step."""
+        metrics = dict(self._engine.metrics())
+        self._warn_of_skips()
+        return metrics
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times `loss_scale`, to call `backward` on. The step unscales."""
+        scale = self._engine.loss_scale(self.param_groups)
+        return loss.float() * (scale.to(loss.device) if scale.is_cuda else scale)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Backward passes in this block only add to the gradients, even with `in_backward`."""
+        before, self._parts.accumulating = self._parts.accumulating, True
+        try:
+            yield
+        finally:
+            self._parts.accumulating = before
+
+    def plain_state_dict(self) -> dict[str, Any]:
+        """A copy on the CPU of the state as torch keeps it: in fp32, and without master weights."""
+        return state_dicts.plain(self.state_dict(), self.param_groups, self._host())
+
+    def state_dict(self) -> dict[str, Any]:
+        state_dicts.write_progress(self._engine, self.param_groups)
+        self._warn_of_skips()
+        return state_dicts.stamp(super().state_dict())
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """The state dict with whole tensors on the CPU, however it is sharded. Every rank calls it."""
+        saved, host = self.state_dict(), self._host()
+        params = [param for group in self.param_groups for param in group["params"]]
+        state = sorted(saved["state"].items())
+        whole = {key: host.with_owned(params[key], state_dicts.whole(entries)) for key, entries in state}
+        return {**saved, "state": whole}
+
+    def share_norm(
+        self,
+        group: "ProcessGroup",
+        *,
+        tensor_parallel: "ProcessGroup | None" = None,
+        expert_parallel: "ProcessGroup | None" = None,
+    ) -> None:
+        """Takes the gradient norm, and the decision to skip, together with ranks that hold other tensors.
+
+        Copies are known by Megatron's attributes: a parameter that is `shared` is not counted.
+
+        Args:
+            group: The ranks that together hold the model.
+            tensor_parallel: Its first rank counts the parameters that are not `tensor_model_parallel`.
+            expert_parallel: Its first rank counts the parameters whose `allreduce` is not False.
+        """
+        self._ties = self._ties.with_norm(group, tensor_parallel, expert_parallel)
+
+    @torch.compiler.disable
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads one of ours or one of the rule's reference. If it does not fit, nothing is changed."""
+        self._load(self._loader(state_dict))
+
+    def _loader(
+        self, state_dict: dict[str, Any], names: Sequence[str] | None = None
+    ) -> Callable[[], list[Group]]:
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        registered = () if self._holds_copies() else self._registered
+        state_dict = match_parameters.regroup(state_dict, self.param_groups, names, registered)
+        return state_dicts.loader(state_dict, self.param_groups, self._host(), self._engine)
+
+    def _load(self, install: Callable[[], list[Group]]) -> None:
+        with _engine.Uninterrupted():
+            self.param_groups = self._all_groups = install()
+            self._parts.updated.clear()
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        progress = self._engine.progress(self.param_groups)
+        own = {"_rule": self._rule, "_ties": self._ties.fresh(), "_registered": self._registered}
+        own |= {"_was_given_parameters": self._was_given_parameters, "_all_groups": self.param_groups}
+        return {**super().__getstate__(), **own, "_progress": progress}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        progress = state.pop("_progress", None)
+        super().__setstate__(state)
+        if progress is not None:
+            self._engine = _engine.Engine(self._rule)
+            self._engine.restore(self.param_groups, progress)
+            self._warned_of_scheduler = False
+            self._parts = in_backward.Parts()
+            in_backward.claim(self)
+
+    def _holds_copies(self) -> bool:
+        return self._was_given_parameters and deepspeed_checks.are_copies(self.param_groups)
+
+    def _host(self) -> Host:
+        if sharded := self._ties.host(self.param_groups, self.state, self._rule):
+            return sharded
+        if offload.wanted(self.param_groups):
+            return offload.OffloadHost(self.state, self._rule, self.param_groups)
+        return Host(self.state, self._rule)
+
+    def _run(
+        self,
+        operation: str,
+        *,
+        needs_grad: bool = True,
+        loss: Tensor | None = None,
+        tokens: int | None = None,
+        part: int = 0,
+        only: list[in_backward.Place] | None = None,
+    ) -> None:
+        host = self._host()
+        host.prepare(needs_grad)
+        threads = torch.get_num_threads()
+        if threads > 1:
+            _keep_forks_to_one_thread()
+        try:
+            params = self._engine.begin(
+                self.param_groups, self.state, host, operation, needs_grad, threads, loss, tokens, part, only
+            )
+            # So that autograd notices a backward pass through a graph that saw the old weights.
+            torch.autograd.graph.increment_version(params)
+            host.run(self._engine)
+        finally:
+            self._engine.release()
+        self._warn_of_skips()
+
+    @torch.compiler.disable
+    def _switch_mode(self, *, train: bool) -> None:
+        behind = [group for group in self.param_groups if group.get("train_mode", train) != train]
+        if not behind:
+            return
+        with _engine.Uninterrupted():
+            self._run("train" if train else "eval", needs_grad=False)
+            for group in behind:
+                group["train_mode"] = train
+
+    def _has_hessian(self) -> bool:
+        return any(group.get("rule", self._rule) == "sophiag" for group in self.param_groups)
+
+    def _allocate(self) -> None:
+        try:
+            self._engine.allocate(self.param_groups, self.state, self._host())
+        finally:
+            self._engine.release()
+
+    def _only_asks_for_state(self) -> bool:
+        """torch.distributed.checkpoint has state made by a step with no rate and gradients of zero."""
+        if not all(group["lr"] == 0 for group in self.param_groups):
+            return False
+        grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        return self._host().only_zeros(grads)
+
+    def _warn_of_skips(self) -> None:
+        if message := self._engine.take_warning():
+            warnings.warn(f"schuss {message}", RuntimeWarning, stacklevel=2)
+
+    def _warn_of_no_hessian(self) -> None:
+        if self._steps_to_hessian_warning == 1 and self._has_hessian():
+            message = (
+                f"schuss: SophiaG has taken {Optimizer._steps_to_hessian_warning} steps without a call of "
+                "update_hessian(). With no Hessian it is only sign descent. Refresh it every tenth step."
+            )
+            warnings.warn(message, stacklevel=2)
+        self._steps_to_hessian_warning = max(0, self._steps_to_hessian_warning - 1)
+
+    def _warn_of_two_schedules(self) -> None:
+        group = self.param_groups[0]
+        if self._warned_of_scheduler or not group.get("schedule") or isinstance(group["lr"], Tensor):
+            return
+        if isinstance(group.get("initial_lr"), Real) and group["initial_lr"] != group["lr"]:
+            self._warned_of_scheduler = True
+            message = (
+                "schuss: a torch scheduler changes 'lr', and 'schedule' multiplies it. Drop one if unmeant."
+            )
+            warnings.warn(message, stacklevel=2)

@@ -1,0 +1,1 @@
+"""What the commands `bench`, `demo` and `quality` run."""

@@ -1,0 +1,1 @@
+"""A small GPT, its text, and a race between optimizers on it."""

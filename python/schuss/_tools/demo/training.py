@@ -1,0 +1,94 @@
+"""The training loop, for any torch optimizer."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from schuss._tools.machine import now
+
+_HESSIAN_EVERY = 10
+
+
+@dataclass
+class History:
+    """The lists have one entry per step. Times leave out evaluation."""
+
+    losses: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    optimizer_seconds: list[float] = field(default_factory=list)
+    held_out: dict[int, float] = field(default_factory=dict)  # by the number of steps taken
+    state_bytes: int = 0
+
+    @property
+    def final_loss(self) -> float:
+        """The mean over the last twentieth of the run, since one batch is noisy."""
+        return statistics.fmean(self.losses[-max(1, len(self.losses) // 20) :])
+
+    @property
+    def final_held_out(self) -> float:
+        return self.held_out[len(self.losses)]
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    return sum(
+        value.nbytes
+        for state in optimizer.state.values()
+        for value in state.values()
+        if isinstance(value, Tensor)
+    )
+
+
+def evaluate(model: nn.Module, optimizer: Optimizer, windows: Tensor) -> float:
+    """The loss at the weights that would be shipped: a schedule-free optimizer swaps those in."""
+    getattr(optimizer, "eval", lambda: None)()
+    with torch.no_grad():
+        loss = float(model(windows))
+    getattr(optimizer, "train", lambda: None)()
+    return loss
+
+
+def train(
+    model: nn.Module,
+    optimizer: Optimizer,
+    batches: Iterable[Tensor],
+    steps: int,
+    *,
+    held_out: Tensor | None = None,
+    evaluations: int = 1,
+    after_step: Callable[[float], object] = lambda loss: None,
+) -> History:
+    """Trains on the model's device, and evaluates on `held_out` at even intervals, last at the end.
+
+    Whatever belongs to the optimizer's time, such as torch's clipping, goes into its step hooks.
+    """
+    device = next(model.parameters()).device
+    evaluate_at = {steps * (i + 1) // evaluations for i in range(evaluations)}
+    scale = getattr(optimizer, "scale", lambda loss: loss)
+    sampler = torch.Generator(device).manual_seed(0)
+
+    history = History()
+    getattr(optimizer, "train", lambda: None)()
+    for step, batch in enumerate(islice(batches, steps), start=1):
+        start = now(device)
+        loss = model(batch.to(device))
+        scale(loss).backward()
+        before_update = now(device)
+        optimizer.step()
+        history.optimizer_seconds.append(now(device) - before_update)
+        optimizer.zero_grad()
+        if step % _HESSIAN_EVERY == 1 and any("hessian" in state for state in optimizer.state.values()):
+            scale(model(batch.to(device), sampler)).backward()
+            optimizer.update_hessian()  # type: ignore[attr-defined]
+            optimizer.zero_grad()
+        history.losses.append(loss.item())
+        history.seconds.append(now(device) - start)
+        if held_out is not None and step in evaluate_at:
+            history.held_out[step] = evaluate(model, optimizer, held_out.to(device))
+        after_step(history.losses[-1])
+    history.state_bytes = state_bytes(optimizer)
+    return history

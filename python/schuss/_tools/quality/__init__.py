@@ -1,0 +1,1 @@
+"""The study of what each storage format does to the loss."""

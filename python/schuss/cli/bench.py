@@ -1,0 +1,70 @@
+"""`schuss bench`."""
+
+import json
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from schuss.cli._options import DeviceOption, output_option
+
+Names = list[str] | None
+
+
+def command(
+    suite: Annotated[Names, typer.Option(help="Run only this suite, such as core. Repeatable.")] = None,
+    row: Annotated[Names, typer.Option(help="Run only this row, such as clip. Repeatable.")] = None,
+    model: Annotated[
+        Names,
+        typer.Option(
+            help="The shapes to step, such as tiny or gpt2-12m. Repeatable.",
+            show_default="gpt2-124m, and on a GPU llama-1b too",
+        ),
+    ] = None,
+    device: DeviceOption = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Leave out slow peers: those that compile.")] = False,
+    seconds: Annotated[
+        float | None,
+        typer.Option(min=0, help="Time to spend on each comparison.", show_default="3, or 0.3 on a GPU"),
+    ] = None,
+    also_isa: Annotated[
+        str | None,
+        typer.Option(help="Run again with this instruction set.", show_default="avx2 on an AVX-512 CPU"),
+    ] = None,
+    json_file: Annotated[Path | None, output_option("Also write the results here.", "--json")] = None,
+    list_rows: Annotated[bool, typer.Option("--list", help="Only list the rows that would run.")] = False,
+) -> None:
+    """Time a whole optimizer step against torch and other peers."""
+    from schuss import _engine
+    from schuss._tools.bench import launch, runner
+    from schuss._tools.machine import choose_device
+
+    where = choose_device(device)
+    on_cpu = where.type == "cpu"
+    on_ranks = launch.is_under_torchrun()
+    if on_ranks:
+        if also_isa or set(suite or ()) - {"ranks"}:
+            raise ValueError("Under torchrun only the suite 'ranks' runs. Leave --suite and --also-isa out.")
+        suite = ["ranks"]
+    elif also_isa:
+        if not on_cpu:
+            raise ValueError("--also-isa is about the CPU. Add --device cpu.")
+        runner.check_choice("--also-isa", [also_isa], _engine.instruction_sets())
+    elif on_cpu and _engine.instruction_set() == "avx512":
+        also_isa = "avx2"
+    if seconds is None:
+        seconds = 3 if on_cpu else 0.3
+
+    with launch.joined(where) if on_ranks else nullcontext(where) as own:
+        selection = runner.Selection(own, suite or (), row or (), model or (), seconds, quick)
+        if list_rows:
+            for name, entry, workload in selection.cases():
+                typer.echo(f"{name:<10} {entry.key:<12} {workload.model:<10} {entry.title}")
+            return
+        runs = [runner.run(selection)]
+    if also_isa:
+        runs.append(runner.run_with(also_isa, selection))
+    if json_file and not (on_ranks and os.environ["RANK"] != "0"):
+        json_file.write_text(json.dumps({"runs": runs}, indent=2) + "\n")

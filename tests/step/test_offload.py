@@ -1,0 +1,196 @@
+"""Without a GPU, CPU parameters are treated as remote, so that they go through the same buckets."""
+
+import copy
+import signal
+
+import pytest
+import torch
+
+import schuss
+from pointwise_rules import every_rule, parameters, run, set_gradients
+from schuss._step import offload as _offload
+from support import assert_same_bits, parameters_of, snapshot
+
+SHAPES = [(5, 1031), (37,), (), (0, 3), (64, 65), (2, 3, 7), (300,)]
+SCHEDULE = {"name": "cosine", "warmup_steps": 2, "total_steps": 8, "first_step": 1}
+
+
+@pytest.fixture(autouse=True)
+def _small_buckets_for_every_device(monkeypatch):
+    monkeypatch.setattr(_offload, "BUCKET_BYTES", 256)
+    monkeypatch.setattr(_offload, "is_remote", lambda tensor: True)
+
+
+@pytest.fixture
+def slow_link(monkeypatch):
+    """Copies happen as late as they may: when they, or later ones of their stream, are waited for."""
+    log = []
+
+    class SlowLink(_offload.Link):
+        def __init__(self, device):
+            self._down, self._up = [], []
+
+        def _start(self, stream, copies):
+            for target, source in copies:
+                if stream is self._down:
+                    target.fill_(torch.nan)
+                stream.append((target, source))
+            log.append("fetch" if stream is self._down else "send")
+            end = len(stream)
+
+            def wait():
+                log.append("wait")
+                for target, source in filter(None, stream[:end]):
+                    target.copy_(source)
+                stream[:end] = [None] * end
+
+            return wait
+
+    monkeypatch.setattr(_offload, "Link", SlowLink)
+    return log
+
+
+def pair(device, make=schuss.AdamW, dtype=torch.float32, **options):
+    """An offloading optimizer, and a plain one on the CPU."""
+    return [
+        make(parameters(where, SHAPES, dtype), offload=offload, **options)
+        for where, offload in ((device, True), ("cpu", False))
+    ]
+
+
+def assert_agree(optimizers):
+    assert_same_bits(*map(snapshot, optimizers))
+
+
+@every_rule
+def test_every_rule_gives_the_bits_of_a_cpu_step(rule, device):
+    optimizers = pair(device, rule.make, max_grad_norm=1.0, schedule=SCHEDULE)
+    for opt in optimizers:
+        run(opt, range(3)).eval()
+    assert_agree(optimizers)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_grad_norm": 1.0, "metrics_every": 1, "schedule": SCHEDULE},
+        {"dtype": torch.bfloat16, "max_grad_norm_ratio": 0.5},
+        {"dtype": torch.bfloat16, "master": "stochastic", "state_dtype": "int8"},
+        {"dtype": torch.float16, "loss_scale": {"initial": 4, "window": 2}},
+    ],
+    ids=str,
+)
+def test_nothing_is_used_before_it_has_arrived(options, device, request):
+    if device == "cpu":
+        request.getfixturevalue("slow_link")
+    optimizers = [run(opt, range(4)) for opt in pair(device, **options)]
+    assert_agree(optimizers)
+    assert optimizers[0].metrics() == pytest.approx(optimizers[1].metrics(), rel=0, abs=0, nan_ok=True)
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+def test_a_bucket_goes_up_while_later_ones_are_still_coming_down(slow_link, max_grad_norm):
+    run(schuss.AdamW(parameters(shapes=[(64,)] * 3), offload=True, max_grad_norm=max_grad_norm), [0])
+    measuring = ["wait"] * 3 if max_grad_norm else []
+    assert slow_link[:-4] == ["fetch"] * 6 + measuring + ["wait", "send"] * 3
+
+
+def test_state_lives_on_the_host_and_resumes_there(device):
+    options = {"dtype": torch.bfloat16, "state_dtype": "int8"}
+    first, second = (pair(device, **options)[0] for _ in range(2))
+    run(first, range(2))
+    for source, target in zip(parameters_of(first), parameters_of(second), strict=True):
+        target.data.copy_(source)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    for opt in (first, second):
+        state = run(opt, range(2, 4)).state[parameters_of(opt)[0]]
+        assert all(entry.is_cpu for entry in state.values())
+        assert device == "cpu" or all(entry.is_pinned() for entry in state.values())
+    assert_agree([first, second])
+
+
+def test_state_that_a_framework_moved_to_the_device_comes_back(device):
+    optimizers = [run(opt, [0]) for opt in pair(device)]
+    for state in optimizers[0].state.values():
+        state.update({key: entry.to(device) for key, entry in state.items()})
+    assert_agree([run(opt, [1]) for opt in optimizers])
+
+
+def test_outside_writes_missing_gradients_and_strided_tensors_are_respected(device):
+    optimizers = pair(device, max_grad_norm=1.0)
+    for opt in optimizers:
+        params = parameters_of(run(opt, [0]))
+        params[0].data.mul_(2)
+        params[4].data = params[4].data.repeat(1, 2)[:, ::2]
+        set_gradients(params, 1)
+        params[0].grad = params[0].grad.t().contiguous().t()
+        params[1].grad = None
+        opt.step()
+    assert_agree(optimizers)
+
+
+def test_a_group_may_stay_on_its_device(device):
+    optimizers = []
+    for where, offload in ((device, True), ("cpu", False)):
+        params = parameters(where, SHAPES)
+        groups = [{"params": params[:2], "offload": False}, {"params": params[2:]}]
+        optimizers.append(run(schuss.AdamW(groups, offload=offload, max_grad_norm=1.0), range(2)))
+    assert optimizers[0].state[parameters_of(optimizers[0])[0]]["exp_avg"].device.type == device
+    # Two devices add up the norm in another order.
+    torch.testing.assert_close(*map(snapshot, optimizers))
+
+
+def test_a_skipped_step_changes_nothing(device):
+    opt = run(pair(device, dtype=torch.bfloat16, max_grad_norm=1.0)[0], [0])
+    before = snapshot(opt)
+    parameters_of(opt)[-1].grad[-1] = torch.inf
+    with pytest.warns(RuntimeWarning, match="parameter 6"):
+        opt.step()
+    assert_same_bits(snapshot(opt), before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
+def test_an_interrupt_between_buckets_leaves_a_whole_step(device, monkeypatch):
+    optimizers = pair(device)
+
+    def interrupt_once(link, copies):
+        monkeypatch.setattr(_offload.Link, "send", send)
+        signal.raise_signal(signal.SIGINT)
+        send(link, copies)
+
+    send = _offload.Link.send
+    monkeypatch.setattr(_offload.Link, "send", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        run(optimizers[0], [0])
+    run(optimizers[1], [0])
+    assert_agree(optimizers)
+
+
+def test_parameters_that_share_memory_are_refused(device):
+    weight = torch.ones(4, device=device)
+    opt = schuss.SGD([torch.nn.Parameter(weight), torch.nn.Parameter(weight)], offload=True)
+    with pytest.raises(ValueError, match="parameter 1 shares memory with parameter 0"):
+        run(opt, [0])
+
+
+def test_capturing_an_offloaded_step_is_refused():
+    with pytest.raises(ValueError, match="'offload' cannot go with 'capturable'"):
+        schuss.AdamW(parameters(), offload=True, capturable=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA device")
+def test_copies_wait_for_a_busy_cuda_stream_and_leave_nothing_on_the_gpu():
+    shapes = [(2048, 2048)] * 4
+    opt = schuss.AdamW(parameters("cuda", shapes), offload=True)
+    params = parameters_of(opt)
+    set_gradients(params, 0)
+    allocated = torch.cuda.memory_allocated()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        for p in params:
+            p.grad.neg_()
+        opt.step()
+        assert torch.cuda.memory_allocated() <= allocated
+    assert_agree([opt, run(schuss.AdamW(parameters("cpu", shapes), maximize=True), [0])])
