@@ -91,7 +91,7 @@ Group read_group(nb::handle group, const std::string& rule) {
 }
 
 void Adapter::read(const nb::list& groups, const nb::dict& state, nb::handle host, bool needs_grad,
-                   const std::optional<std::vector<Place>>& only) {
+                   const std::optional<std::vector<ParameterIndex>>& only) {
   release();
   host_ = nb::borrow(host);
   plain_ = nb::cast<bool>(host.attr("plain"));

@@ -14,7 +14,7 @@ namespace schuss::python {
 /// group names none.
 Group read_group(nb::handle group, const std::string& rule);
 
-/// From `Local.shard`.
+/// From `StandIn.shard`.
 Shard to_shard(nb::handle shard);
 
 /// A Python object with `size`, `rank`, `gather(parcels)` and `scatter(parcels)`. A parcel is a tuple of the
@@ -41,12 +41,12 @@ class Post final : public Courier {
 class Adapter final : public Allocator {
  public:
   /// A group's number and a position in it.
-  using Place = std::pair<std::size_t, std::size_t>;
+  using ParameterIndex = std::pair<std::size_t, std::size_t>;
 
   /// Reads the parameters at `only`, or all. Those that a step would leave alone are dropped if
   /// `needs_grad`. They, `state` and `host` are held until `release`.
   void read(const nb::list& groups, const nb::dict& state, nb::handle host, bool needs_grad,
-            const std::optional<std::vector<Place>>& only);
+            const std::optional<std::vector<ParameterIndex>>& only);
   void release();
 
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }

@@ -27,7 +27,7 @@ class Engine {
   /// Returns the parameters that take part. Other threads wait until this one calls `release`.
   nb::list begin(const nb::list& groups, const nb::dict& state, nb::handle host, std::string_view operation,
                  bool needs_grad, int threads, nb::handle loss, std::optional<std::int64_t> tokens, int part,
-                 const std::optional<std::vector<Adapter::Place>>& only) {
+                 const std::optional<std::vector<Adapter::ParameterIndex>>& only) {
     stepping_ = exclusive();
     adapter_.read(groups, state, host, needs_grad, only);
     ranks_.clear();

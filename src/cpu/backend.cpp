@@ -68,7 +68,7 @@ class CpuBackend final : public Backend {
   }
   bool capturing() override { return false; }
 
-  void cut(Job& job, const Variant& variant) const override {
+  void cut(Job& job, const KernelKey& variant) const override {
     cut_evenly(job, kChunk);
     if (!variant.factored) return;
     // Tall bands keep the partial sums of the columns small beside the tensor.
@@ -76,7 +76,7 @@ class CpuBackend final : public Backend {
     job.band_rows = greater<i64>(128, lesser<i64>(job.band_rows, 1024));
   }
 
-  void prepare(const Variant& /*variant*/) override {
+  void prepare(const KernelKey& /*variant*/) override {
     if (kernel_ == nullptr) kernel_ = chosen_set().kernel;
   }
 

@@ -74,7 +74,7 @@ void run_pass(const Operands& operands, int count, const TensorStep& step) {
 
 /// The pass for whole tiles of the usual bf16 formats, which it decodes while its divisions are under way.
 template <class Rule, class Pass>
-Runner direct_runner(const Variant& v) {
+Runner direct_runner(const KernelKey& v) {
   using formats::Bf16, formats::Split;
   if constexpr (Pass::kAccess.grad && has(Pass::kAccess.writes, 0)) {
     if (v.grad != formats::kBf16 || !has(v.reads, 0) || v.summarise != 0 || v.sums > 0) return nullptr;
@@ -91,7 +91,7 @@ SCHUSS_INLINE const Job& job_of(const Launch& l, i64 chunk) {
   return own ? l.jobs[chunk] : l.job_of(chunk);
 }
 
-void measure(const Variant& variant, const Launch& l, i64 number) {
+void measure(const KernelKey& variant, const Launch& l, i64 number) {
   const Job& job = job_of(l, number);
   const Chunk chunk = job.chunk(number);
   TypeList<formats::Fp32, formats::Bf16, formats::Fp16>::at(variant.grad, [&]<class Codec>(Codec) {
@@ -109,7 +109,7 @@ void measure(const Variant& variant, const Launch& l, i64 number) {
 /// One chunk of one pass.
 class Sweep {
  public:
-  Sweep(const Variant& variant, const Launch& launch, i64 number)
+  Sweep(const KernelKey& variant, const Launch& launch, i64 number)
       : v_(variant),
         l_(launch),
         number_(number),
@@ -230,7 +230,7 @@ class Sweep {
     }
   }
 
-  const Variant& v_;
+  const KernelKey& v_;
   const Launch& l_;
   const i64 number_;
   const Job& job_;
@@ -251,7 +251,7 @@ class Sweep {
 
 }  // namespace
 
-void SCHUSS_SWEEP(const Variant& variant, const Launch& launch, i64 chunk) {
+void SCHUSS_SWEEP(const KernelKey& variant, const Launch& launch, i64 chunk) {
   if (variant.measure) return measure(variant, launch, chunk);
   Sweep(variant, launch, chunk).run();
 }

@@ -27,14 +27,14 @@ class CudaBackend final : public Backend {
     return status != 0;
   }
 
-  void cut(Job& job, const Variant& variant) const override {
+  void cut(Job& job, const KernelKey& variant) const override {
     cut_evenly(job, variant.measure ? 32768 : variant.columns() != 0 ? 16384 : 8192);
     if (!variant.factored) return;
     job.strip_columns = formats::kBlock;
     job.band_rows = 128;
   }
 
-  void prepare(const Variant& variant) override {
+  void prepare(const KernelKey& variant) override {
     const Gpu::Scope scope(gpu_);
     gpu_.sweep_kernel(variant);
   }
@@ -82,9 +82,9 @@ class CudaBackend final : public Backend {
 
 std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique<cuda::CudaBackend>(device); }
 
-std::vector<std::string> cache_cuda_kernels(std::span<const Variant> sweeps, int architecture) {
+std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, int architecture) {
   std::vector<cuda::Source> sources = {cuda::Source::of_stages()};
-  for (const Variant& variant : sweeps) sources.push_back(cuda::Source::of_sweep(variant));
+  for (const KernelKey& variant : sweeps) sources.push_back(cuda::Source::of_sweep(variant));
   std::vector<std::string> files;
   for (const cuda::Source& source : sources) {
     files.push_back(cuda::compile(source, architecture).file);

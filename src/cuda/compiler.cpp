@@ -124,7 +124,7 @@ std::string run_nvrtc(const Source& source, int architecture) {
 
 }  // namespace
 
-Source Source::of_sweep(const Variant& variant) {
+Source Source::of_sweep(const KernelKey& variant) {
   const std::string code = hex(variant.pack());
   return entry_point("schuss_sweep_" + code, "", "sweep<0x" + code + "ULL>(launch)");
 }

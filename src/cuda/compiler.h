@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "decide/variant.h"
+#include "decide/kernel_key.h"
 
 namespace schuss::cuda {
 
@@ -20,7 +20,7 @@ std::span<const Header> embedded_headers();
 struct Source {
   std::string name, text;
 
-  static Source of_sweep(const Variant& variant);
+  static Source of_sweep(const KernelKey& variant);
   static Source of_stages();
 };
 

@@ -49,7 +49,7 @@ Function Gpu::load(const Source& source) {
   return function;
 }
 
-Function Gpu::sweep_kernel(const Variant& variant) {
+Function Gpu::sweep_kernel(const KernelKey& variant) {
   const std::lock_guard lock(mutex_);
   Function& function = sweeps_[variant.pack()];
   if (function == nullptr) function = load(Source::of_sweep(variant));

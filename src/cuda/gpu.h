@@ -28,7 +28,7 @@ class Gpu {
   static Gpu& at(int index);
 
   // These need a Scope.
-  Function sweep_kernel(const Variant& variant);
+  Function sweep_kernel(const KernelKey& variant);
   Function stage_kernel();
   /// Copies through pinned memory that is not used again before the copy has run, and never if `captured`.
   void upload(void* to, const void* from, std::size_t bytes, Stream stream, bool captured);

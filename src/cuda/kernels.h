@@ -1,16 +1,16 @@
-/// The CUDA kernels. Device code: compiler.cpp wraps `sweep` for one Variant, or `stage`, in an entry point.
-/// A block works on one chunk, and each of its warps on one tile at a time.
+/// The CUDA kernels. Device code: compiler.cpp wraps `sweep` for one KernelKey, or `stage`, in an entry
+/// point. A block works on one chunk, and each of its warps on one tile at a time.
 #pragma once
 
 #include "cuda/fragment.h"
+#include "decide/kernel_key.h"
 #include "decide/stages.h"
-#include "decide/variant.h"
 
 namespace schuss::cuda {
 
 template <u64 kCode>
 SCHUSS_INLINE void measure(const Launch& l) {
-  constexpr Variant kVariant = Variant::unpack(kCode);
+  constexpr KernelKey kVariant = KernelKey::unpack(kCode);
   using Codec = TypeAt<kVariant.grad, formats::All>;
   constexpr int kRun = 16 / sizeof(typename Codec::Word);
   // With a single stream, one tile per warp is too little in flight to fill the memory bus.
@@ -50,7 +50,7 @@ SCHUSS_INLINE void measure(const Launch& l) {
 /// One chunk of one pass.
 template <u64 kCode>
 class Update {
-  static constexpr Variant kVariant = Variant::unpack(kCode);
+  static constexpr KernelKey kVariant = KernelKey::unpack(kCode);
   using Rule = TypeAt<kVariant.rule, rules::All>;
   using Pass = TypeAt<kVariant.pass, typename Rule::Passes>;
   template <int kPlane>
@@ -188,7 +188,7 @@ class Update {
 
 template <u64 kCode>
 SCHUSS_INLINE void sweep(const Launch& l) {
-  if constexpr (Variant::unpack(kCode).measure) {
+  if constexpr (KernelKey::unpack(kCode).measure) {
     measure<kCode>(l);
   } else {
     Update<kCode>::run(l);

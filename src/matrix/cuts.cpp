@@ -26,7 +26,7 @@ Cuts::Cuts(OptionReader& option, bool takes_tensors) : takes_tensors_(takes_tens
   }
 }
 
-std::vector<Part> Cuts::parts(const View& whole) const {
+std::vector<MatrixStack> Cuts::parts(const View& whole) const {
   const Shape& shape = whole.shape;
   const std::size_t n = shape.size();
   const std::string has = "has shape " + shape.repr();
@@ -58,7 +58,7 @@ std::vector<Part> Cuts::parts(const View& whole) const {
   if (std::reduce(split_sizes_.begin(), split_sizes_.end()) != stack.rows()) {
     throw Error(outputs + "are not the sum of 'split_sizes'" + fix);
   }
-  std::vector<Part> parts;
+  std::vector<MatrixStack> parts;
   i64 start = 0;
   for (const i64 size : split_sizes_) {
     parts.push_back({stack.range(1, start, size).split(1, 1)});

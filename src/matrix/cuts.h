@@ -10,7 +10,7 @@
 namespace schuss::matrix {
 
 /// Matrices of one shape. The first two dimensions count them: by the parameter's leading ones, and by head.
-struct Part : View {
+struct MatrixStack : View {
   [[nodiscard]] i64 count() const { return shape[0] * shape[1]; }
   [[nodiscard]] View matrix(i64 number) const { return (*this)[number / shape[1]][number % shape[1]]; }
 };
@@ -21,7 +21,7 @@ class Cuts {
   Cuts(OptionReader& option, bool takes_tensors);
 
   /// Throws Error, with a predicate to be put after the parameter's name, if its shape does not fit.
-  [[nodiscard]] std::vector<Part> parts(const View& whole) const;
+  [[nodiscard]] std::vector<MatrixStack> parts(const View& whole) const;
 
  private:
   bool takes_tensors_;

@@ -40,36 +40,36 @@ class Dion final : public Rule {
     return 12.0 * double(matrix.elements()) * double(rank(matrix));
   }
 
-  static void draw(Workshop& shop, const View& q, i64 seed) {
+  static void draw(MatrixContext& context, const View& q, i64 seed) {
     std::mt19937_64 generator(seed);
     std::normal_distribution<double> normal;
     std::vector<double> values(q.shape.elements());
     for (double& value : values) value = normal(generator);
-    shop.copy(q, shop.upload(std::move(values), q.shape));
+    context.copy(q, context.upload(std::move(values), q.shape));
   }
 
-  void step(Workshop& shop, Turn& turn) const override {
+  void step(MatrixContext& context, MatrixStep& turn) const override {
     const View& x = turn.x;
     const View& momentum = turn.state["momentum"];
     const View& q = turn.state["Q"];
-    if (turn.count == 1 && shop.size(q) == 0) draw(shop, q, turn.seed);
-    shop.algebra().mix(momentum, 1, x, 1);
+    if (turn.count == 1 && context.size(q) == 0) draw(context, q, turn.seed);
+    context.algebra().mix(momentum, 1, x, 1);
     // Without a momentum there is no direction, and Q would be lost. What is not finite has no QR factor.
-    const double size = shop.size(momentum);
+    const double size = context.size(momentum);
     turn.failed = !std::isfinite(size);
-    if (size == 0 || turn.failed) return shop.algebra().fill(x, 0);
+    if (size == 0 || turn.failed) return context.algebra().fill(x, 0);
 
     const bool wide = x.rows() < x.columns();
     const View b = wide ? momentum.t() : momentum;
-    const View p = shop.make({b.rows(), q.columns()});
-    shop.algebra().qr(p, shop.product(b, q));
-    const View r = shop.product(b.t(), p);
-    shop.algebra().multiply(b, 1, p, r.t(), mu_ - 1);
-    const View lengths = shop.norm(r, 0, true);
-    shop.apply(lengths, add, epsilon_);
-    shop.algebra().apply(divide, q, r, lengths);
-    shop.algebra().multiply(wide ? x.t() : x, 0, p, q.t(),
-                            -std::sqrt(double(x.rows()) / double(x.columns())));
+    const View p = context.make({b.rows(), q.columns()});
+    context.algebra().qr(p, context.product(b, q));
+    const View r = context.product(b.t(), p);
+    context.algebra().multiply(b, 1, p, r.t(), mu_ - 1);
+    const View lengths = context.norm(r, 0, true);
+    context.apply(lengths, add, epsilon_);
+    context.algebra().apply(divide, q, r, lengths);
+    context.algebra().multiply(wide ? x.t() : x, 0, p, q.t(),
+                               -std::sqrt(double(x.rows()) / double(x.columns())));
   }
 
   double mu_ = 0.95, epsilon_ = 1e-8, rank_fraction_ = 1;

@@ -63,66 +63,67 @@ class GaLore : public Rule {
     return 4.0 * double(matrix.elements()) * double(rank_of(matrix) + 16);
   }
 
-  static void fix_signs(Workshop& shop, const View& vectors) {
+  static void fix_signs(MatrixContext& context, const View& vectors) {
     const i64 length = vectors.rows();
-    const std::vector<double> entries = shop.download(vectors.t());
+    const std::vector<double> entries = context.download(vectors.t());
     std::vector<double> signs;
     for (auto vector = entries.begin(); vector != entries.end(); vector += length) {
       const double largest =
           *std::ranges::max_element(vector, vector + length, {}, [](double x) { return std::abs(x); });
       signs.push_back(largest < 0 ? -1 : 1);
     }
-    shop.apply(vectors, Workshop::Operation::multiply, shop.upload(signs, {1, vectors.columns()}));
+    context.apply(vectors, MatrixContext::Operation::multiply, context.upload(signs, {1, vectors.columns()}));
   }
 
   /// The shorter side's singular vectors are the eigenvectors of its Gram matrix, which costs a fraction of a
   /// singular value decomposition. Those of the longer side are their images.
-  static void refresh(Workshop& shop, Turn& turn, const std::optional<View>& u,
+  static void refresh(MatrixContext& context, MatrixStep& turn, const std::optional<View>& u,
                       const std::optional<View>& v) {
     const bool tall = turn.x.rows() >= turn.x.columns();
-    const double size = shop.size(turn.x);
+    const double size = context.size(turn.x);
     const i64 side = lesser(turn.x.rows(), turn.x.columns());
-    const View g = shop.make(tall ? turn.x.shape : turn.x.t().shape);
-    std::optional<Workshop::Spectrum> spectrum;
+    const View g = context.make(tall ? turn.x.shape : turn.x.t().shape);
+    std::optional<MatrixContext::Spectrum> spectrum;
     if (size != 0) {
-      shop.algebra().mix(g, 0, tall ? turn.x : turn.x.t(), 1 / size);
-      const View gram = shop.make({side, side});
-      shop.add_gram(gram, 0, g, 1, 1);
-      spectrum = shop.spectrum(gram);
+      context.algebra().mix(g, 0, tall ? turn.x : turn.x.t(), 1 / size);
+      const View gram = context.make({side, side});
+      context.add_gram(gram, 0, g, 1, 1);
+      spectrum = context.spectrum(gram);
       turn.failed = !spectrum;
     }
     for (const bool is_longer : {false, true}) {
       const std::optional<View>& vectors = is_longer == tall ? u : v;
       if (!vectors) continue;
       if (!spectrum) {
-        if (turn.count == 1) shop.make_identity(*vectors);
+        if (turn.count == 1) context.make_identity(*vectors);
         continue;
       }
       const View leading = spectrum->vectors.range(1, 0, vectors->columns());
-      is_longer ? shop.algebra().qr(*vectors, shop.product(g, leading)) : shop.copy(*vectors, leading);
-      fix_signs(shop, *vectors);
+      is_longer ? context.algebra().qr(*vectors, context.product(g, leading))
+                : context.copy(*vectors, leading);
+      fix_signs(context, *vectors);
     }
   }
 
-  void step(Workshop& shop, Turn& turn) const override {
+  void step(MatrixContext& context, MatrixStep& turn) const override {
     const Sides sides = sides_of(turn.x.shape);
     std::optional<View> u;
     std::optional<View> v;
     if (sides != kRight) u = turn.state["projector_left"];
     if (sides != kLeft) v = turn.state["projector_right"].t();
-    if ((turn.count - 1) % gap_ == 0) refresh(shop, turn, u, v);
+    if ((turn.count - 1) % gap_ == 0) refresh(context, turn, u, v);
 
-    View small = u ? shop.product(u->t(), turn.x) : turn.x;
-    if (v) small = shop.product(small, *v);
+    View small = u ? context.product(u->t(), turn.x) : turn.x;
+    if (v) small = context.product(small, *v);
     Options options = inner;
     // The rate of weights that have diverged is not finite, and would be refused in the middle of the step.
     options.update({{"lr", is_finite(turn.rate) ? turn.rate : FLT_MAX}, {"seed", turn.seed}});
-    small = shop.pointwise(options, small, turn.state, turn.count);
-    if (u && v) small = shop.product(*u, small);
+    small = context.pointwise(options, small, turn.state, turn.count);
+    if (u && v) small = context.product(*u, small);
     if (v) {
-      shop.algebra().multiply(turn.x, 0, small, v->t(), scale_);
+      context.algebra().multiply(turn.x, 0, small, v->t(), scale_);
     } else if (u) {
-      shop.algebra().multiply(turn.x, 0, *u, small, scale_);
+      context.algebra().multiply(turn.x, 0, *u, small, scale_);
     }
   }
 

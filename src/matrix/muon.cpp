@@ -60,10 +60,10 @@ class Muon final : public Rule {
     adjustment_ = read_adjustment(option, "adjust_lr_fn", kOriginal, kOriginal);
   }
 
-  void together(Workshop& shop, std::span<const Part> parts) const override {
+  void together(MatrixContext& context, std::span<const MatrixStack> parts) const override {
     std::vector<double> factors;
-    for (const Part& part : parts) factors.push_back(-rate_factor(adjustment_, part));
-    orth_.run(shop, parts, factors, eps_);
+    for (const MatrixStack& part : parts) factors.push_back(-rate_factor(adjustment_, part));
+    orth_.run(context, parts, factors, eps_);
   }
 
  private:
@@ -89,8 +89,8 @@ class NorMuon final : public Rule {
     adjustment_ = read_adjustment(option, "adjust_lr", kRmsNorm, kNone);
   }
 
-  void together(Workshop& shop, std::span<const Part> parts) const override {
-    orth_.run(shop, parts, std::vector<double>(parts.size(), 1), eps_);
+  void together(MatrixContext& context, std::span<const MatrixStack> parts) const override {
+    orth_.run(context, parts, std::vector<double>(parts.size(), 1), eps_);
   }
 
  private:
@@ -99,22 +99,22 @@ class NorMuon final : public Rule {
   }
   [[nodiscard]] double work(const Shape& matrix) const override { return orth_.work(matrix); }
 
-  void step(Workshop& shop, Turn& turn) const override {
+  void step(MatrixContext& context, MatrixStep& turn) const override {
     const View& x = turn.x;
     const View& variance = turn.state["variance_neuron"];
-    const View size = shop.norm(x);
-    const View rows = shop.norm(x, 1, true);
-    shop.apply(rows, power, 2.0);
-    shop.algebra().mix(variance, beta_, rows, (1 - beta_) / double(x.columns()));
-    shop.algebra().apply(power, rows, variance, 0.5);
-    shop.apply(rows, add, 1e-8);
-    shop.apply(x, divide, rows);
+    const View size = context.norm(x);
+    const View rows = context.norm(x, 1, true);
+    context.apply(rows, power, 2.0);
+    context.algebra().mix(variance, beta_, rows, (1 - beta_) / double(x.columns()));
+    context.algebra().apply(power, rows, variance, 0.5);
+    context.apply(rows, add, 1e-8);
+    context.apply(x, divide, rows);
 
-    const View new_size = shop.norm(x);
-    shop.apply(new_size, maximum, 1e-8);
-    shop.apply(size, divide, new_size);
-    shop.apply(size, multiply, -rate_factor(adjustment_, x));
-    shop.apply(x, multiply, size);
+    const View new_size = context.norm(x);
+    context.apply(new_size, maximum, 1e-8);
+    context.apply(size, divide, new_size);
+    context.apply(size, multiply, -rate_factor(adjustment_, x));
+    context.apply(x, multiply, size);
   }
 
   Orthogonaliser orth_;

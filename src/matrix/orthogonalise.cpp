@@ -27,10 +27,10 @@ constexpr Table kPolarExpress = {{{8.156554525 / kMargin, -22.483292926 / (kMarg
                                   {2.346541326, -1.709782838, 0.423235512}}};
 
 /// out = keep addend + take a b, which is symmetric.
-void symmetric_sum(Workshop& shop, const View& out, double keep, const View& addend, const View& a,
+void symmetric_sum(MatrixContext& context, const View& out, double keep, const View& addend, const View& a,
                    const View& b, double take = 1) {
-  shop.copy(out, addend);
-  shop.multiply_symmetric(out, keep, a, b, take);
+  context.copy(out, addend);
+  context.multiply_symmetric(out, keep, a, b, take);
 }
 
 }  // namespace
@@ -78,16 +78,16 @@ double Orthogonaliser::work(const Shape& matrix) const {
   return double(table_.size() + 1) * side * (double(matrix.elements()) + 2.5 * side * side);
 }
 
-View Orthogonaliser::plain(Workshop& shop, View x) const {
+View Orthogonaliser::plain(MatrixContext& context, View x) const {
   const Shape square = {x.shape[0], x.rows(), x.rows()};
-  const View gram = shop.make(square, x.dtype);
-  const View polynomial = shop.make(square, x.dtype);
-  View next = shop.make(x.shape, x.dtype);
+  const View gram = context.make(square, x.dtype);
+  const View polynomial = context.make(square, x.dtype);
+  View next = context.make(x.shape, x.dtype);
   for (const auto& [a, b, c] : table_) {
-    shop.multiply_symmetric(gram, 0, x, x.t(), 1);
-    symmetric_sum(shop, polynomial, b, gram, gram, gram, c);
-    shop.copy(next, x);
-    shop.algebra().multiply(next, a, polynomial, x, 1);
+    context.multiply_symmetric(gram, 0, x, x.t(), 1);
+    symmetric_sum(context, polynomial, b, gram, gram, gram, c);
+    context.copy(next, x);
+    context.algebra().multiply(next, a, polynomial, x, 1);
     std::swap(x, next);
   }
   return x;
@@ -97,38 +97,38 @@ View Orthogonaliser::plain(Workshop& shop, View x) const {
 /// Z = b R + c R R, a step multiplies X by a + Z, and so R by that on both sides; Q collects the factors.
 /// Rounding gives R negative eigenvalues, which every step enlarges, so it is formed afresh after the first
 /// two steps and then after every three.
-View Orthogonaliser::by_gram(Workshop& shop, View x) const {
+View Orthogonaliser::by_gram(MatrixContext& context, View x) const {
   const Shape square = {x.shape[0], x.rows(), x.rows()};
-  const View r = shop.make(square, x.dtype);
-  const View z = shop.make(square, x.dtype);
-  View q = shop.make(square, x.dtype);
-  View spare = shop.make(square, x.dtype);
-  View next = shop.make(x.shape, x.dtype);
+  const View r = context.make(square, x.dtype);
+  const View z = context.make(square, x.dtype);
+  View q = context.make(square, x.dtype);
+  View spare = context.make(square, x.dtype);
+  View next = context.make(x.shape, x.dtype);
   for (std::size_t first = 0, end = 0; first < table_.size(); first = end) {
     end = lesser(table_.size(), first + (first == 0 ? 2 : 3));
-    shop.multiply_symmetric(r, 0, x, x.t(), 1);
+    context.multiply_symmetric(r, 0, x, x.t(), 1);
     for (std::size_t i = first; i < end; ++i) {
       const auto [a, b, c] = table_[i];
-      symmetric_sum(shop, z, b, r, r, r, c);
+      symmetric_sum(context, z, b, r, r, r, c);
       if (i == first) {
-        shop.copy(q, z);
-        shop.apply(q.diagonal(), Workshop::Operation::add, a);
+        context.copy(q, z);
+        context.apply(q.diagonal(), MatrixContext::Operation::add, a);
       } else {
-        symmetric_sum(shop, spare, a, q, q, z);
+        symmetric_sum(context, spare, a, q, q, z);
         std::swap(q, spare);
       }
       if (i + 1 == end) break;
-      symmetric_sum(shop, spare, a, r, r, z);
-      symmetric_sum(shop, r, a, spare, z, spare);
+      symmetric_sum(context, spare, a, r, r, z);
+      symmetric_sum(context, r, a, spare, z, spare);
     }
-    shop.algebra().multiply(next, 0, q, x, 1);
+    context.algebra().multiply(next, 0, q, x, 1);
     std::swap(x, next);
   }
   return x;
 }
 
-void Orthogonaliser::run(Workshop& shop, std::span<const Part> parts, std::span<const double> factors,
-                         double eps) const {
+void Orthogonaliser::run(MatrixContext& context, std::span<const MatrixStack> parts,
+                         std::span<const double> factors, double eps) const {
   struct Member {
     View wide;
     double factor;
@@ -147,22 +147,22 @@ void Orthogonaliser::run(Workshop& shop, std::span<const Part> parts, std::span<
   }
   for (const auto& [extents, stack] : stacks) {
     const auto [rows, columns] = extents;
-    const DType by_option[] = {shop.algebra().fastest_type(stack.members[0].wide.device), DType::float32,
+    const DType by_option[] = {context.algebra().fastest_type(stack.members[0].wide.device), DType::float32,
                                DType::bfloat16, DType::float16};
-    View x = shop.make({stack.count, rows, columns}, by_option[type_]);
+    View x = context.make({stack.count, rows, columns}, by_option[type_]);
     const auto place = [&](const Member& m) { return x.range(0, m.start, 1).as(m.wide.shape); };
     for (const Member& member : stack.members) {
-      const View norm = shop.norm(member.wide, 2);
-      shop.apply(norm, Workshop::Operation::maximum, greater(eps, 1e-30));
-      shop.algebra().apply(Workshop::Operation::divide, place(member), member.wide, norm);
+      const View norm = context.norm(member.wide, 2);
+      context.apply(norm, MatrixContext::Operation::maximum, greater(eps, 1e-30));
+      context.algebra().apply(MatrixContext::Operation::divide, place(member), member.wide, norm);
     }
     // The Gram form has fewer operations unless the matrix is nearly square, but bf16 is too coarse for it.
     const bool gram = 4 * columns >= 5 * rows && x.dtype != DType::bfloat16;
-    x = gram ? by_gram(shop, std::move(x)) : plain(shop, std::move(x));
+    x = gram ? by_gram(context, std::move(x)) : plain(context, std::move(x));
     for (const Member& member : stack.members) {
       // In fp32, since a 16-bit product would round the factor in.
-      shop.copy(member.wide, place(member));
-      if (member.factor != 1) shop.apply(member.wide, Workshop::Operation::multiply, member.factor);
+      context.copy(member.wide, place(member));
+      if (member.factor != 1) context.apply(member.wide, MatrixContext::Operation::multiply, member.factor);
     }
   }
 }

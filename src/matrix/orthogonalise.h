@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "matrix/context.h"
 #include "matrix/cuts.h"
-#include "matrix/workshop.h"
 
 namespace schuss::matrix {
 
@@ -17,7 +17,8 @@ class Orthogonaliser {
   Orthogonaliser(OptionReader& option, const Value& default_coefficients);
 
   /// Replaces each matrix with its result times the part's factor.
-  void run(Workshop& shop, std::span<const Part> parts, std::span<const double> factors, double eps) const;
+  void run(MatrixContext& context, std::span<const MatrixStack> parts, std::span<const double> factors,
+           double eps) const;
   [[nodiscard]] double work(const Shape& matrix) const;
 
  private:
@@ -25,8 +26,8 @@ class Orthogonaliser {
   enum Type : u8 { kAuto, kFp32, kBf16, kFp16 };
 
   Value read_table(const Value& value);
-  View plain(Workshop& shop, View x) const;
-  View by_gram(Workshop& shop, View x) const;
+  View plain(MatrixContext& context, View x) const;
+  View by_gram(MatrixContext& context, View x) const;
 
   std::vector<Triple> table_;
   Type type_ = kAuto;

@@ -11,7 +11,9 @@ namespace {
 /// Nothing is read through it.
 View outline(const Shape& shape) { return TensorView{.shape = shape}; }
 
-Shape matrix_shape(const Part& part) { return Shape(std::span(part.shape.begin() + 2, part.shape.end())); }
+Shape matrix_shape(const MatrixStack& part) {
+  return Shape(std::span(part.shape.begin() + 2, part.shape.end()));
+}
 
 }  // namespace
 
@@ -40,7 +42,7 @@ std::string_view without_part(std::string_view name) {
 }
 
 std::vector<StateSpec> Rule::state_of(const Shape& parameter) const {
-  const std::vector<Part> all = parts(outline(parameter));
+  const std::vector<MatrixStack> all = parts(outline(parameter));
   std::vector<StateSpec> specs;
   for (std::size_t i = 0; i < all.size(); ++i) {
     for (StateSpec spec : state(matrix_shape(all[i]))) {
@@ -55,24 +57,26 @@ std::vector<StateSpec> Rule::state_of(const Shape& parameter) const {
 
 double Rule::work_of(const Shape& parameter) const {
   double total = 0;
-  for (const Part& part : parts(outline(parameter))) total += double(part.count()) * work(matrix_shape(part));
+  for (const MatrixStack& part : parts(outline(parameter)))
+    total += double(part.count()) * work(matrix_shape(part));
   return total;
 }
 
-bool Rule::take_turns(Workshop& shop, const Turn& parameter, std::span<const TensorView> tensors) const {
+bool Rule::take_turns(MatrixContext& context, const MatrixStep& parameter,
+                      std::span<const TensorView> tensors) const {
   bool worked = true;
   u32 number = 0;
-  for (const Part& part : parts(parameter.x)) {
+  for (const MatrixStack& part : parts(parameter.x)) {
     const std::vector<StateSpec> specs = state(matrix_shape(part));
     for (i64 i = 0; i < part.count(); ++i) {
-      Turn turn = parameter;
+      MatrixStep turn = parameter;
       turn.x = part.matrix(i);
       turn.seed = formats::noise_key(parameter.seed, number++, 0);
       for (std::size_t k = 0; k < specs.size(); ++k) {
         const Shape& shape = specs[k].shape;
         turn.state.entries.emplace_back(specs[k].name, View(tensors[k]).as(shape, i * shape.elements()));
       }
-      step(shop, turn);
+      step(context, turn);
       worked &= !turn.failed;
     }
     tensors = tensors.subspan(specs.size());

@@ -6,14 +6,14 @@
 #include <span>
 #include <vector>
 
+#include "matrix/context.h"
 #include "matrix/cuts.h"
-#include "matrix/workshop.h"
 #include "rules/matrix.h"
 
 namespace schuss::matrix {
 
 /// One matrix's step.
-struct Turn {
+struct MatrixStep {
   View x;
   State state;
   i64 count;    ///< Updates of this parameter, this one included.
@@ -31,13 +31,14 @@ class Rule {
   [[nodiscard]] std::vector<StateSpec> state_of(const Shape& parameter) const;
   /// About how many operations its step takes.
   [[nodiscard]] double work_of(const Shape& parameter) const;
-  [[nodiscard]] std::vector<Part> parts(const View& parameter) const { return cuts_.parts(parameter); }
+  [[nodiscard]] std::vector<MatrixStack> parts(const View& parameter) const { return cuts_.parts(parameter); }
 
   /// Works on the matrices of several parameters at once, before any has its turn.
-  virtual void together(Workshop& /*shop*/, std::span<const Part> /*parts*/) const {}
+  virtual void together(MatrixContext& /*context*/, std::span<const MatrixStack> /*parts*/) const {}
   /// Gives each matrix of a parameter its turn. `state` is in the order of `state_of`. Returns whether all
   /// decompositions worked.
-  bool take_turns(Workshop& shop, const Turn& parameter, std::span<const TensorView> state) const;
+  bool take_turns(MatrixContext& context, const MatrixStep& parameter,
+                  std::span<const TensorView> state) const;
 
   rules::MatrixOptions sweeps;
   bool has_turns = true;
@@ -50,7 +51,7 @@ class Rule {
  protected:
   [[nodiscard]] virtual std::vector<StateSpec> state(const Shape& /*matrix*/) const { return {}; }
   [[nodiscard]] virtual double work(const Shape& matrix) const = 0;
-  virtual void step(Workshop& /*shop*/, Turn& /*turn*/) const {}
+  virtual void step(MatrixContext& /*context*/, MatrixStep& /*turn*/) const {}
 
   static StateSpec floats(const char* name, const Shape& shape) {
     return {name, StateSpec::other, DType::float32, shape};

@@ -103,10 +103,11 @@ class Shampoo final : public Rule {
     }
   }
 
-  bool refresh(Workshop& shop, const View& root, const View& factor, std::size_t order, i64 count) const {
-    std::optional<Workshop::Spectrum> spectrum = shop.spectrum(factor);
+  bool refresh(MatrixContext& context, const View& root, const View& factor, std::size_t order,
+               i64 count) const {
+    std::optional<MatrixContext::Spectrum> spectrum = context.spectrum(factor);
     if (!spectrum) {
-      if (count == start_) shop.make_identity(root);
+      if (count == start_) context.make_identity(root);
       return false;
     }
     const double correction = corrects_bias_ && betas_[1] < 1 ? bias_correction(betas_[1], count) : 1;
@@ -115,25 +116,25 @@ class Shampoo final : public Rule {
     for (double& e : spectrum->values)
       e = std::pow((e - least) / correction + epsilon_, -0.25 / double(order));
     const View& half = spectrum->vectors;
-    shop.apply(half, multiply, shop.upload(spectrum->values, {1, half.columns()}));
-    shop.multiply_symmetric(root, 0, half, half.t(), 1);
+    context.apply(half, multiply, context.upload(spectrum->values, {1, half.columns()}));
+    context.multiply_symmetric(root, 0, half, half.t(), 1);
     return true;
   }
 
-  void step(Workshop& shop, Turn& turn) const override {
+  void step(MatrixContext& context, MatrixStep& turn) const override {
     const i64 count = turn.count;
-    const View grad = shop.dense(turn.x);
+    const View grad = context.dense(turn.x);
     const View& average = turn.state["filtered_grad"];
     const double c1 = bias_correction(betas_[0], count);
     View change;
     if (inner.empty()) {
-      shop.algebra().mix(average, betas_[0], grad, 1 - betas_[0]);
-      change = shop.make(grad.shape);
-      shop.algebra().fill(change, 0);
+      context.algebra().mix(average, betas_[0], grad, 1 - betas_[0]);
+      change = context.make(grad.shape);
+      context.algebra().fill(change, 0);
     } else {
-      change =
-          shop.pointwise(inner, grad, {{{"exp_avg", average}, {"exp_avg_sq", turn.state["adagrad"]}}}, count);
-      if (!corrects_bias_) shop.apply(change, multiply, c1);
+      change = context.pointwise(inner, grad, {{{"exp_avg", average}, {"exp_avg_sq", turn.state["adagrad"]}}},
+                                 count);
+      if (!corrects_bias_) context.apply(change, multiply, c1);
     }
 
     const Shape shape = merged_shape(grad.shape);
@@ -143,29 +144,29 @@ class Shampoo final : public Rule {
     const bool refreshes = preconditions && (count == start_ || count % frequency_ == 0);
     i64 position = 0;
     for (const Block& block : blocks) {
-      const View g = shop.dense(block.grad);
-      View s = preconditions ? shop.dense(block.average) : View();
+      const View g = context.dense(block.grad);
+      View s = preconditions ? context.dense(block.average) : View();
       for (std::size_t i = 0; i < shape.size(); ++i) {
         const Shape square = {g.shape[i], g.shape[i]};
         const View factor = turn.state["factor_matrices"].as(square, position);
         const View root = turn.state["inv_factor_matrices"].as(square, position);
         position += square.elements();
-        shop.add_gram(factor, betas_[1], g, i, betas_[1] == 1 ? 1 : 1 - betas_[1]);
-        if (refreshes) turn.failed |= !refresh(shop, root, factor, shape.size(), count);
-        if (preconditions) s = shop.along(s, i, root);
+        context.add_gram(factor, betas_[1], g, i, betas_[1] == 1 ? 1 : 1 - betas_[1]);
+        if (refreshes) turn.failed |= !refresh(context, root, factor, shape.size(), count);
+        if (preconditions) s = context.along(s, i, root);
       }
       if (!preconditions) continue;
-      shop.apply(s, multiply, corrects_bias_ ? -1 / c1 : -1);
+      context.apply(s, multiply, corrects_bias_ ? -1 / c1 : -1);
       if (!inner.empty()) {
-        const View ratio = shop.norm(block.change);
-        const View size = shop.norm(s);
-        shop.apply(size, add, 1e-16);
-        shop.apply(ratio, divide, size);
-        shop.apply(s, multiply, ratio);
+        const View ratio = context.norm(block.change);
+        const View size = context.norm(s);
+        context.apply(size, add, 1e-16);
+        context.apply(ratio, divide, size);
+        context.apply(s, multiply, ratio);
       }
-      shop.copy(block.change, s);
+      context.copy(block.change, s);
     }
-    shop.copy(turn.x, change);
+    context.copy(turn.x, change);
   }
 
   double betas_[2] = {0.9, 1};

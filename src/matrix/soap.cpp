@@ -82,73 +82,73 @@ class Soap final : public Rule {
     return total;
   }
 
-  static View rotated(Workshop& shop, const Turn& turn, const Frame& frame, View x, bool back) {
+  static View rotated(MatrixContext& context, const MatrixStep& turn, const Frame& frame, View x, bool back) {
     for (const std::size_t i : frame.rotated) {
       const View& basis = turn.state[kBases[i]];
-      x = shop.along(x, i, back ? basis : basis.t());
+      x = context.along(x, i, back ? basis : basis.t());
     }
     return x;
   }
 
-  static bool find_basis(Workshop& shop, const View& basis, const View& factor) {
-    const std::optional<Workshop::Spectrum> spectrum = shop.spectrum(factor);
-    spectrum ? shop.copy(basis, spectrum->vectors) : shop.make_identity(basis);
+  static bool find_basis(MatrixContext& context, const View& basis, const View& factor) {
+    const std::optional<MatrixContext::Spectrum> spectrum = context.spectrum(factor);
+    spectrum ? context.copy(basis, spectrum->vectors) : context.make_identity(basis);
     return spectrum.has_value();
   }
 
-  static bool refresh_basis(Workshop& shop, const View& basis, const View& factor, const View& second,
+  static bool refresh_basis(MatrixContext& context, const View& basis, const View& factor, const View& second,
                             std::size_t dimension) {
     const i64 side = basis.rows();
-    const View image = shop.product(factor, basis);
-    const View next = shop.make(basis.shape);
-    shop.algebra().apply(multiply, next, image, basis);
+    const View image = context.product(factor, basis);
+    const View next = context.make(basis.shape);
+    context.algebra().apply(multiply, next, image, basis);
     const std::vector<double> values =
-        shop.download(shop.product(shop.upload(std::vector<double>(side, 1), {1, side}), next));
+        context.download(context.product(context.upload(std::vector<double>(side, 1), {1, side}), next));
     if (!std::ranges::all_of(values, is_finite)) return false;
     std::vector<std::int64_t> order(side);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, std::greater(), [&](std::int64_t i) { return values[i]; });
 
-    shop.algebra().select(next, image, 1, order);
-    shop.algebra().qr(image, next);
-    if (!std::isfinite(shop.size(image))) return false;
-    shop.copy(basis, image);
-    shop.algebra().select(second, shop.copy_of(second), dimension, order);
+    context.algebra().select(next, image, 1, order);
+    context.algebra().qr(image, next);
+    if (!std::isfinite(context.size(image))) return false;
+    context.copy(basis, image);
+    context.algebra().select(second, context.copy_of(second), dimension, order);
     return true;
   }
 
-  void step(Workshop& shop, Turn& turn) const override {
+  void step(MatrixContext& context, MatrixStep& turn) const override {
     const Frame frame = frame_of(turn.x.shape);
-    const View grad = shop.dense(turn.x).as(frame.shape);
+    const View grad = context.dense(turn.x).as(frame.shape);
     const View first = turn.state["exp_avg"].as(frame.shape);
     const View second = turn.state["exp_avg_sq"].as(frame.shape);
     for (const std::size_t i : frame.rotated) {
       const View& factor = turn.state[kFactors[i]];
-      shop.add_gram(factor, factor_beta_, grad, i, 1 - factor_beta_);
-      if (turn.count == 0) turn.failed |= !find_basis(shop, turn.state[kBases[i]], factor);
+      context.add_gram(factor, factor_beta_, grad, i, 1 - factor_beta_);
+      if (turn.count == 0) turn.failed |= !find_basis(context, turn.state[kBases[i]], factor);
     }
-    if (turn.count == 0) return shop.algebra().fill(turn.x, 0);
+    if (turn.count == 0) return context.algebra().fill(turn.x, 0);
 
-    const View change = rotated(shop, turn, frame,
-                                shop.pointwise(inner, rotated(shop, turn, frame, grad, false),
-                                               {{{"exp_avg", first}, {"exp_avg_sq", second}}}, turn.count),
+    const View change = rotated(context, turn, frame,
+                                context.pointwise(inner, rotated(context, turn, frame, grad, false),
+                                                  {{{"exp_avg", first}, {"exp_avg_sq", second}}}, turn.count),
                                 true);
     if (normalises_) {
-      const View rms = shop.norm(change);
-      shop.apply(rms, divide, std::sqrt(double(change.shape.elements())));
-      shop.apply(rms, add, 1e-30);
-      shop.apply(change, divide, rms);
+      const View rms = context.norm(change);
+      context.apply(rms, divide, std::sqrt(double(change.shape.elements())));
+      context.apply(rms, add, 1e-30);
+      context.apply(change, divide, rms);
     }
     const double correction =
         std::sqrt(bias_correction(betas_[1], turn.count)) / bias_correction(betas_[0], turn.count);
-    shop.algebra().mix(turn.x, 0, change.as(turn.x.shape), corrects_bias_ ? correction : 1);
+    context.algebra().mix(turn.x, 0, change.as(turn.x.shape), corrects_bias_ ? correction : 1);
 
     if (turn.count % frequency_ != 0 || frame.rotated.empty()) return;
-    const View unrotated = rotated(shop, turn, frame, first, true);
+    const View unrotated = rotated(context, turn, frame, first, true);
     for (const std::size_t i : frame.rotated) {
-      turn.failed |= !refresh_basis(shop, turn.state[kBases[i]], turn.state[kFactors[i]], second, i);
+      turn.failed |= !refresh_basis(context, turn.state[kBases[i]], turn.state[kFactors[i]], second, i);
     }
-    shop.copy(first, rotated(shop, turn, frame, unrotated, false));
+    context.copy(first, rotated(context, turn, frame, unrotated, false));
   }
 
   double betas_[2] = {0.95, 0.95};

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "decide/kernel_key.h"
 #include "decide/stages.h"
-#include "decide/variant.h"
 #include "schuss/tensor.h"
 
 namespace schuss {
@@ -15,7 +15,7 @@ namespace schuss {
 /// A sweep over `launch.chunks` chunks, or a stage for `teams` teams.
 struct Command {
   bool is_sweep = false;
-  Variant variant = {};
+  KernelKey variant = {};
   Stage stage = Stage::kDecide;
   i64 teams = 1;
   Launch launch = {};
@@ -31,9 +31,9 @@ class Backend {
   [[nodiscard]] virtual bool capturing() = 0;
 
   /// Sets `band_rows` and `strip_columns` from `extents`. Strips are whole blocks wide.
-  virtual void cut(Job& job, const Variant& variant) const = 0;
+  virtual void cut(Job& job, const KernelKey& variant) const = 0;
   /// Does whatever could fail before a sweep can run.
-  virtual void prepare(const Variant& variant) = 0;
+  virtual void prepare(const KernelKey& variant) = 0;
   virtual void run(std::span<const Command> commands) = 0;
 
   /// Ordered with `run`, and does not wait. `from` may be reused at once.
@@ -53,6 +53,6 @@ inline void cut_evenly(Job& job, i64 elements) {
 std::unique_ptr<Backend> make_cpu_backend();
 std::unique_ptr<Backend> make_cuda_backend(int device);
 /// Compiles these sweeps and the stages into the cache, without a GPU, and returns their files.
-std::vector<std::string> cache_cuda_kernels(std::span<const Variant> sweeps, int architecture);
+std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, int architecture);
 
 }  // namespace schuss

@@ -100,17 +100,17 @@ void Optimizer::Engine::describe_step(const StepInputs& inputs, const std::vecto
   step.has_loss = inputs.loss.has_value();
 }
 
-Partition& Optimizer::Engine::partition(Device device) {
-  const auto found = std::ranges::find(partitions_, device, &Partition::device);
-  return found != partitions_.end() ? *found : partitions_.emplace_back(device, allocator_);
+DeviceQueue& Optimizer::Engine::queue(Device device) {
+  const auto found = std::ranges::find(queues_, device, &DeviceQueue::device);
+  return found != queues_.end() ? *found : queues_.emplace_back(device, allocator_);
 }
 
 void Optimizer::Engine::choose_partitions(const BindRequest& request, const StepInputs& inputs) {
   active_.clear();
   for (const Parameter& p : request.parameters) {
     const Device device = p.weight.device;
-    if (takes_part(request, p) && std::ranges::find(active_, device, &Partition::device) == active_.end()) {
-      active_.push_back(&partition(device));
+    if (takes_part(request, p) && std::ranges::find(active_, device, &DeviceQueue::device) == active_.end()) {
+      active_.push_back(&queue(device));
     }
   }
   if (active_.empty()) active_.push_back(&leader());
@@ -119,14 +119,14 @@ void Optimizer::Engine::choose_partitions(const BindRequest& request, const Step
                 active_[1]->device().name() + ". With sharding, keep each rank's on one device.");
   }
   if (inputs.part != StepInputs::whole &&
-      (active_.size() > 1 || (inputs.part == StepInputs::next && active_ != last_.partitions))) {
+      (active_.size() > 1 || (inputs.part == StepInputs::next && active_ != last_.queues))) {
     throw Error("with 'in_backward' all parameters must be on one device. Use one optimizer per device.");
   }
-  for (Partition* p : active_) p->backend().use(allocator_.stream(p->device()), inputs.threads);
+  for (DeviceQueue* p : active_) p->backend().use(allocator_.stream(p->device()), inputs.threads);
 }
 
 bool Optimizer::Engine::check_capture() {
-  if (std::ranges::none_of(active_, [](Partition* p) { return p->backend().capturing(); })) return false;
+  if (std::ranges::none_of(active_, [](DeviceQueue* p) { return p->backend().capturing(); })) return false;
   if (!shared_.capturable) {
     throw Error(
         "a CUDA graph is being captured, which freezes every option that is not a tensor or a "
@@ -141,7 +141,7 @@ bool Optimizer::Engine::check_capture() {
   return true;
 }
 
-Scalar Optimizer::Engine::scalar(const TensorView& tensor, const char* what, Partition& reader) {
+Scalar Optimizer::Engine::scalar(const TensorView& tensor, const char* what, DeviceQueue& reader) {
   if (tensor.shape.elements() != 1 || tensor.dtype > DType::float64 || tensor.data == nullptr) {
     throw Error(std::string("'") + what + "' is " + name_of(tensor.dtype) + " of shape " +
                 tensor.shape.repr() + ". Pass one floating-point element.");
@@ -150,7 +150,7 @@ Scalar Optimizer::Engine::scalar(const TensorView& tensor, const char* what, Par
   const auto type = static_cast<Scalar::Type>(tensor.dtype);
   if (tensor.device == reader.device() && tensor.device.kind != Device::cpu) return {0, tensor.data, type};
   double bytes = 0;
-  Backend& owner = partition(tensor.device).backend();
+  Backend& owner = queue(tensor.device).backend();
   if (tensor.device.kind != Device::cpu) owner.use(allocator_.stream(tensor.device), 0);
   owner.download(&bytes, tensor.data, size_of(tensor.dtype));
   return {Scalar{0, &bytes, type}.read()};
@@ -169,7 +169,7 @@ void Optimizer::Engine::distribute(StepTables& tables, std::span<const Group> gr
   members_.clear();
   member_of_id_.assign(tables.ids, -1);
   for (std::size_t index = 0; index < active_.size(); ++index) {
-    Partition& p = *active_[index];
+    DeviceQueue& p = *active_[index];
     if (inputs.loss) tables.step.loss = scalar(*inputs.loss, "loss", p);
     for (std::size_t i = 0; i < groups.size(); ++i) {
       const std::optional<TensorView>& tensor = groups[i].lr;
@@ -188,7 +188,7 @@ void Optimizer::Engine::distribute(StepTables& tables, std::span<const Group> gr
       if (prepared[tensor.kind]) continue;
       prepared[tensor.kind] = true;
       if (step_.measured) p.backend().prepare(binding_.kinds[tensor.kind].measure(step_.metrics));
-      for (const Variant& variant : sweeps_[tensor.kind]) p.backend().prepare(variant);
+      for (const KernelKey& variant : sweeps_[tensor.kind]) p.backend().prepare(variant);
     }
     p.begin(tables, std::move(records));
   }
@@ -231,7 +231,7 @@ void Optimizer::Engine::begin(std::span<const Group> groups, std::span<const Par
   bind(request, allocator_, !capturing, binding_);
 
   sweeps_.clear();
-  for (const Kind& kind : binding_.kinds) sweeps_.push_back(kind.sweeps(inputs.operation, step.metrics));
+  for (const SweepKind& kind : binding_.kinds) sweeps_.push_back(kind.sweeps(inputs.operation, step.metrics));
   axes_.assign(inputs.axes.begin(), inputs.axes.end());
   norm_group_ = inputs.norm_group;
   algebra_ = inputs.algebra;
@@ -242,7 +242,7 @@ void Optimizer::Engine::begin(std::span<const Group> groups, std::span<const Par
   StepTables tables = {.step = step, .ids = ids};
   distribute(tables, groups, inputs);
   // The last step's results lay in the memory that this one has just taken over.
-  if (step.kind == StepRecord::kWhole || step.kind == StepRecord::kFirstPart) last_.partitions.clear();
+  if (step.kind == StepRecord::kWhole || step.kind == StepRecord::kFirstPart) last_.queues.clear();
   next_ = Next::kReduce;
 }
 

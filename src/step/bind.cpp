@@ -28,7 +28,7 @@ bool has_memory(const TensorView& tensor) {
   return (tensor.device.kind == Device::cpu && tensor.data != nullptr) || has_aligned_memory(tensor);
 }
 
-Layout layout_of(const BindRequest& request, const Parameter& p) {
+StorageLayout layout_of(const BindRequest& request, const Parameter& p) {
   try {
     return {*request.groups[p.group], p.weight.dtype, p.weight.shape, p.shard};
   } catch (const Error& error) {
@@ -71,29 +71,29 @@ void check_overlap(const BindRequest& request) {
 
 bool is_owned(const Parameter& p) { return p.courier == nullptr || p.owner == p.courier->rank(); }
 
-void attach(TensorRecord& record, BoundMatrix* matrix, Slot slot, const TensorView& state) {
+void attach(TensorRecord& record, BoundMatrix* matrix, StateRole slot, const TensorView& state) {
   void* data = state.data;
   auto* floats = static_cast<float*>(data);
   switch (slot.kind) {
-    case Slot::kStep:
+    case StateRole::kStep:
       record.step = floats;
       break;
-    case Slot::kStarted:
+    case StateRole::kStarted:
       record.started = floats;
       break;
-    case Slot::kOwned:
+    case StateRole::kOwned:
       matrix->state[slot.index] = state;
       break;
-    case Slot::kNormAverage:
+    case StateRole::kNormAverage:
       record.norm_average = floats;
       break;
-    case Slot::kWords:
+    case StateRole::kWords:
       record.planes[slot.index].words = data;
       break;
-    case Slot::kExtra:
+    case StateRole::kExtra:
       record.planes[slot.index].extra = data;
       break;
-    case Slot::kLine:
+    case StateRole::kLine:
       record.line_state[slot.index] = floats;
   }
 }
@@ -113,15 +113,15 @@ void check_state(const BindRequest& request, const Parameter& p, const StateSpec
 }
 
 /// Attaches the state that exists, and says whether that is all of it.
-bool find_state(const BindRequest& request, const Parameter& p, const Layout& layout, Allocator& allocator,
-                TensorRecord& record, BoundMatrix* matrix) {
+bool find_state(const BindRequest& request, const Parameter& p, const StorageLayout& layout,
+                Allocator& allocator, TensorRecord& record, BoundMatrix* matrix) {
   bool complete = true;
   int moments = 0;
   int found_moments = 0;
-  layout.each_state([&](const StateSpec& spec, Slot slot) {
+  layout.each_state([&](const StateSpec& spec, StateRole slot) {
     if (spec.owned && !is_owned(p)) return;
     const std::optional<TensorView> state = allocator.find(record.id, spec.name);
-    const int moment = slot.kind == Slot::kWords || slot.kind == Slot::kLine ? 1 : 0;
+    const int moment = slot.kind == StateRole::kWords || slot.kind == StateRole::kLine ? 1 : 0;
     moments += moment;
     complete &= state.has_value();
     if (!state) return;
@@ -180,7 +180,7 @@ void bind(const BindRequest& request, Allocator& allocator, bool may_create, Bin
     const std::size_t id = id_of(request, p);
     // An operation on the state alone has nothing to do for a parameter that has never been updated.
     if (!request.needs_grad && !allocator.find(id, "step")) continue;
-    const Layout layout = layout_of(request, p);
+    const StorageLayout layout = layout_of(request, p);
     TensorRecord record = {.planes = {{p.weight.data}},
                            .grad = p.grad ? p.grad->data : nullptr,
                            .local = layout.local,
@@ -201,7 +201,7 @@ void bind(const BindRequest& request, Allocator& allocator, bool may_create, Bin
       if (!may_create) refuse(request, p, "has no state yet. Run one step before capturing a CUDA graph.");
       incomplete.emplace_back(&p, out.tensors.size());
     }
-    const Kind kind = Kind::of(layout, p.grad ? p.grad->dtype : p.weight.dtype);
+    const SweepKind kind = SweepKind::of(layout, p.grad ? p.grad->dtype : p.weight.dtype);
     const std::size_t position = std::ranges::find(out.kinds, kind) - out.kinds.begin();
     if (position == out.kinds.size()) out.kinds.push_back(kind);
     out.tensors.push_back({record, p.weight.device, position, matrix});
@@ -209,7 +209,7 @@ void bind(const BindRequest& request, Allocator& allocator, bool may_create, Bin
   for (const auto& entry : incomplete) {
     const Parameter& p = *entry.first;
     TensorRecord& record = out.tensors[entry.second].record;
-    layout_of(request, p).each_state([&](const StateSpec& spec, Slot slot) {
+    layout_of(request, p).each_state([&](const StateSpec& spec, StateRole slot) {
       if ((spec.owned && !is_owned(p)) || allocator.find(record.id, spec.name)) return;
       const TensorView state = allocator.create(record.id, spec, p.weight.device);
       check_state(request, p, spec, state);
@@ -218,30 +218,30 @@ void bind(const BindRequest& request, Allocator& allocator, bool may_create, Bin
   }
 }
 
-Kind Kind::of(const Layout& layout, DType grad) {
+SweepKind SweepKind::of(const StorageLayout& layout, DType grad) {
   static_assert(int(DType::bfloat16) == formats::kBf16 && int(DType::float16) == formats::kFp16);
-  Kind kind = {layout.settings.rule, layout.unused,   layout.stored,
-               layout.scratch,       layout.factored, formats::Format(grad)};
+  SweepKind kind = {layout.settings.rule, layout.unused,   layout.stored,
+                    layout.scratch,       layout.factored, formats::Format(grad)};
   std::ranges::copy(layout.formats, kind.planes);
   return kind;
 }
 
-Variant Kind::measure(bool metrics) const {
+KernelKey SweepKind::measure(bool metrics) const {
   return {.measure = true, .summarise = metrics ? 1U : 0U, .grad = grad};
 }
 
-Sweeps Kind::sweeps(std::string_view operation, bool metrics) const {
+Sweeps SweepKind::sweeps(std::string_view operation, bool metrics) const {
   Sweeps all;
   for (std::size_t pass = 0; pass < rule->passes.size(); ++pass) {
     const rules::Access& access = rule->passes[pass];
     if (access.operation != operation) continue;
-    Variant v = {.rule = rule->id,
-                 .pass = int(pass),
-                 .reads = access.reads & ~unused,
-                 .writes = access.writes & stored,
-                 .sums = access.sums,
-                 .factored = factored && (access.line_sums || access.line_factors),
-                 .grad = access.grad ? grad : formats::kFp32};
+    KernelKey v = {.rule = rule->id,
+                   .pass = int(pass),
+                   .reads = access.reads & ~unused,
+                   .writes = access.writes & stored,
+                   .sums = access.sums,
+                   .factored = factored && (access.line_sums || access.line_factors),
+                   .grad = access.grad ? grad : formats::kFp32};
     v.reads |= v.writes;
     for (int p = 0; p < kPlanes; ++p) v.planes[p] = (v.reads >> p & 1) != 0 ? planes[p] : formats::kFp32;
     all.push_back(v);
@@ -252,7 +252,7 @@ Sweeps Kind::sweeps(std::string_view operation, bool metrics) const {
   }
   // Metrics describe values before the update, so a plane is summarised by the pass that first writes it.
   u32 left = stored & ~scratch;
-  for (Variant& v : all) {
+  for (KernelKey& v : all) {
     v.summarise = (&v == &all.back() ? v.reads : v.writes) & left;
     left &= ~v.summarise;
   }

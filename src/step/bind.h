@@ -6,27 +6,27 @@
 #include <string>
 #include <vector>
 
-#include "decide/variant.h"
-#include "recipe/layout.h"
+#include "decide/kernel_key.h"
+#include "recipe/storage_layout.h"
 #include "schuss/optimizer.h"
 
 namespace schuss {
 
 /// The sweeps of one operation, in order.
-using Sweeps = std::vector<Variant>;
+using Sweeps = std::vector<KernelKey>;
 
 /// What is the same for tensors that share their kernels.
-struct Kind {
+struct SweepKind {
   const RuleInfo* rule;
   u32 unused, stored, scratch;
   bool factored;
   formats::Format grad;
   formats::Format planes[kPlanes];
 
-  static Kind of(const Layout& layout, DType grad);
-  bool operator==(const Kind&) const = default;
+  static SweepKind of(const StorageLayout& layout, DType grad);
+  bool operator==(const SweepKind&) const = default;
 
-  [[nodiscard]] Variant measure(bool metrics) const;
+  [[nodiscard]] KernelKey measure(bool metrics) const;
   [[nodiscard]] Sweeps sweeps(std::string_view operation, bool metrics) const;
 };
 
@@ -49,7 +49,7 @@ struct Bound {
 
 struct Binding {
   std::vector<Bound> tensors;
-  std::vector<Kind> kinds;
+  std::vector<SweepKind> kinds;
   std::deque<BoundMatrix> matrices;
 };
 

@@ -9,7 +9,7 @@
 
 #include "schuss/optimizer.h"
 #include "step/bind.h"
-#include "step/partition.h"
+#include "step/device_queue.h"
 
 namespace schuss {
 
@@ -40,28 +40,28 @@ class Optimizer::Engine {
  private:
   /// A tensor of the step in progress.
   struct Member {
-    std::size_t partition;  ///< In `active_`.
+    std::size_t queue;  ///< In `active_`.
     i32 record;
     std::size_t kind;
     const BoundMatrix* matrix;
     bool measured = false, updated = false;
   };
 
-  /// The tensors of one partition that share a kernel.
+  /// The tensors of one queue that share a kernel.
   struct Batch {
-    Partition* partition;
-    Variant variant;
+    DeviceQueue* queue;
+    KernelKey variant;
     bool line_sums;
     u32 columns;
     std::vector<i32> records;
-    Partition::Jobs jobs = {};
+    DeviceQueue::Jobs jobs = {};
     bool sharded = false;
   };
 
   /// A tensor that the last step gathered metrics on.
   struct Reported {
     std::size_t id;
-    Partition* partition;
+    DeviceQueue* queue;
     const RuleInfo* rule;
     u32 planes;
     double elements;
@@ -81,18 +81,18 @@ class Optimizer::Engine {
   void choose_partitions(const BindRequest& request, const StepInputs& inputs);
   bool check_capture();
   void distribute(StepTables& tables, std::span<const Group> groups, const StepInputs& inputs);
-  Scalar scalar(const TensorView& tensor, const char* what, Partition& reader);
+  Scalar scalar(const TensorView& tensor, const char* what, DeviceQueue& reader);
 
-  Partition& partition(Device device);
-  /// The partition whose ledger is current.
-  Partition& leader();
+  DeviceQueue& queue(Device device);
+  /// The queue whose ledger is current.
+  DeviceQueue& leader();
   /// All whose ledger is current, set to work on the streams that the host uses now.
-  std::vector<Partition*> on_current_streams();
-  /// Makes the ledger current on `partitions`, with room for every group.
-  void share_ledger(const std::vector<Partition*>& partitions);
+  std::vector<DeviceQueue*> on_current_streams();
+  /// Makes the ledger current on `queues`, with room for every group.
+  void share_ledger(const std::vector<DeviceQueue*>& queues);
 
   std::vector<Member*> pending(Ids ids, bool Member::*done);
-  void add_to_batch(std::vector<Batch>& batches, const Member& member, const Variant& variant,
+  void add_to_batch(std::vector<Batch>& batches, const Member& member, const KernelKey& variant,
                     bool line_sums);
   void combine_shards(const std::vector<Batch>& batches);
   /// Queues for each member the sweep that is `left` from the end of its rule's.
@@ -104,8 +104,8 @@ class Optimizer::Engine {
   void run_matrix_rules(const std::vector<Member*>& members, std::span<const Courier::Parcel> parcels);
 
   Allocator& allocator_;
-  std::deque<Partition> partitions_;
-  std::vector<Partition*> current_;  ///< Those whose ledger is current.
+  std::deque<DeviceQueue> queues_;
+  std::vector<DeviceQueue*> current_;  ///< Those whose ledger is current.
 
   std::vector<CachedGroup> cache_;
   std::vector<const Settings*> groups_;
@@ -116,7 +116,7 @@ class Optimizer::Engine {
   StepRecord step_;
   Binding binding_;
   std::vector<Sweeps> sweeps_;  ///< By kind.
-  std::vector<Partition*> active_;
+  std::vector<DeviceQueue*> active_;
   std::vector<Member> members_;
   std::vector<std::ptrdiff_t> member_of_id_;
   std::vector<Collective*> axes_;
@@ -125,7 +125,7 @@ class Optimizer::Engine {
 
   LinearAlgebra* algebra_ = nullptr;
   int threads_ = 0;
-  std::unique_ptr<matrix::Workshop> workshop_;
+  std::unique_ptr<matrix::MatrixContext> matrix_context_;
   std::optional<std::string> failure_;
 
   i64 attempts_ = 0;
@@ -135,7 +135,7 @@ class Optimizer::Engine {
 
   /// What `metrics` needs to know of the last step.
   struct {
-    std::vector<Partition*> partitions;
+    std::vector<DeviceQueue*> queues;
     StepRecord step;
     std::size_t ids = 0;
     bool clips = false, scales_loss = false;

@@ -22,10 +22,10 @@ std::vector<std::vector<Optimizer::Engine::Member*>> Optimizer::Engine::rounds_o
     std::vector<Member*> members) const {
   std::vector<std::vector<Member*>> rounds;
   while (!members.empty()) {
-    const std::size_t partition = members[0]->partition;
+    const std::size_t queue = members[0]->queue;
     const Courier* courier = members[0]->matrix->courier;
     const auto others = std::stable_partition(members.begin(), members.end(), [&](const Member* member) {
-      return member->partition == partition && member->matrix->courier == courier;
+      return member->queue == queue && member->matrix->courier == courier;
     });
     // By size, so that equal shapes meet, and so that owners have about as much to do in each round.
     std::stable_sort(members.begin(), others, [](const Member* a, const Member* b) {
@@ -35,7 +35,7 @@ std::vector<std::vector<Optimizer::Engine::Member*>> Optimizer::Engine::rounds_o
       std::size_t round;
       i64 elements;
     };
-    const i64 limit = batch_elements(active_[partition]->device(), courier);
+    const i64 limit = batch_elements(active_[queue]->device(), courier);
     const std::size_t first = rounds.size();
     std::map<int, Load> by_owner;
     for (Member* member : std::span(members.begin(), others)) {
@@ -55,24 +55,24 @@ std::vector<std::vector<Optimizer::Engine::Member*>> Optimizer::Engine::rounds_o
 }
 
 void Optimizer::Engine::update_round(const std::vector<Member*>& members) {
-  Partition& partition = *active_[members[0]->partition];
+  DeviceQueue& queue = *active_[members[0]->queue];
   Courier* courier = members[0]->matrix->courier;
-  if (!workshop_) workshop_ = std::make_unique<matrix::Workshop>(allocator_);
-  matrix::Workshop& shop = *workshop_;
-  shop.use(*algebra_, partition.device(), threads_);
+  if (!matrix_context_) workshop_ = std::make_unique<matrix::MatrixContext>(allocator_);
+  matrix::MatrixContext& context = *matrix_context_;
+  context.use(*algebra_, queue.device(), threads_);
 
   std::vector<matrix::View> memory;
   std::vector<Courier::Parcel> parcels;
   for (const Member* member : members) {
     const BoundMatrix& matrix = *member->matrix;
-    TensorRecord& record = partition.record(member->record);
-    const TensorView part = memory.emplace_back(shop.make(matrix.local)).tensor();
+    TensorRecord& record = queue.record(member->record);
+    const TensorView part = memory.emplace_back(context.make(matrix.local)).tensor();
     if (!record.has_grad && part.shape.elements() > 0) algebra_->fill(memory.back(), 0);
     record.planes[Sweep::kDirectionPlane].words = part.data;
     Courier::Parcel& parcel = parcels.emplace_back(Courier::Parcel{std::size_t(record.id), part});
     if (!matrix.owned) continue;
     parcel.whole =
-        matrix.local == matrix.whole ? part : memory.emplace_back(shop.make(matrix.whole)).tensor();
+        matrix.local == matrix.whole ? part : memory.emplace_back(context.make(matrix.whole)).tensor();
   }
   run_sweeps(members, 2);
   submit();
@@ -85,14 +85,14 @@ void Optimizer::Engine::update_round(const std::vector<Member*>& members) {
 
 void Optimizer::Engine::run_matrix_rules(const std::vector<Member*>& members,
                                          std::span<const Courier::Parcel> parcels) {
-  Partition& partition = *active_[members[0]->partition];
-  const auto settings_of = [&](std::size_t i) { return groups_[partition.record(members[i]->record).group]; };
+  DeviceQueue& queue = *active_[members[0]->queue];
+  const auto settings_of = [&](std::size_t i) { return groups_[queue.record(members[i]->record).group]; };
   // A rule without state may as well work on a step that is skipped, and so need not wait to be told.
-  bool asks = partition.device().kind == Device::cpu;
+  bool asks = queue.device().kind == Device::cpu;
   for (std::size_t i = 0; i < members.size(); ++i) asks |= settings_of(i)->matrix->has_turns;
-  const std::vector<TensorStep> steps = asks ? partition.tensor_steps() : std::vector<TensorStep>();
+  const std::vector<TensorStep> steps = asks ? queue.tensor_steps() : std::vector<TensorStep>();
 
-  std::map<const matrix::Rule*, std::vector<matrix::Part>> parts;
+  std::map<const matrix::Rule*, std::vector<matrix::MatrixStack>> parts;
   std::vector<std::pair<std::size_t, matrix::View>> turns;
   for (std::size_t i = 0; i < members.size(); ++i) {
     const auto& [id, part, whole] = parcels[i];
@@ -101,15 +101,15 @@ void Optimizer::Engine::run_matrix_rules(const std::vector<Member*>& members,
     std::ranges::copy(rule->parts(*whole), std::back_inserter(parts[rule]));
     if (rule->has_turns) turns.emplace_back(i, *whole);
   }
-  for (const auto& [rule, its_parts] : parts) rule->together(*workshop_, its_parts);
+  for (const auto& [rule, its_parts] : parts) rule->together(*matrix_context_, its_parts);
 
   for (const auto& [i, whole] : turns) {
     const std::size_t id = parcels[i].parameter;
-    const matrix::Turn turn = {.x = whole,
-                               .count = i64(steps[id].count),
-                               .rate = steps[id].coefficients.get<Sweep::Coefficients>().inner_rate,
-                               .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0)};
-    if (settings_of(i)->matrix->take_turns(*workshop_, turn, members[i]->matrix->state)) continue;
+    const matrix::MatrixStep turn = {.x = whole,
+                                     .count = i64(steps[id].count),
+                                     .rate = steps[id].coefficients.get<Sweep::Coefficients>().inner_rate,
+                                     .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0)};
+    if (settings_of(i)->matrix->take_turns(*matrix_context_, turn, members[i]->matrix->state)) continue;
     if (!failure_) {
       failure_ = "could not decompose a matrix of " + describe_parameter(names_[id], id) +
                  ", and keeps the last good result. If a gradient was not finite, set 'skip_nonfinite'.";

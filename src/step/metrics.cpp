@@ -41,34 +41,34 @@ void Optimizer::Engine::remember_step() {
       last_.clips |= group->clips_by_norm();
     }
   }
-  last_.partitions = active_;
+  last_.queues = active_;
   last_.step = step_;
   last_.ids = member_of_id_.size();
   last_.scales_loss = shared_.scales_loss;
   if (!step_.metrics) return;
   for (const Member& member : members_) {
-    Partition* partition = active_[member.partition];
-    const TensorRecord& t = partition->records()[member.record];
+    DeviceQueue* queue = active_[member.queue];
+    const TensorRecord& t = queue->records()[member.record];
     u32 planes = 0;
-    for (const Variant& variant : sweeps_[member.kind]) planes |= variant.summarise;
-    last_.tensors.push_back({std::size_t(t.id), partition, binding_.kinds[member.kind].rule, planes,
+    for (const KernelKey& variant : sweeps_[member.kind]) planes |= variant.summarise;
+    last_.tensors.push_back({std::size_t(t.id), queue, binding_.kinds[member.kind].rule, planes,
                              double(t.whole.elements()), t.norm_average != nullptr});
   }
 }
 
 Metrics Optimizer::Engine::metrics() {
   const bool unfinished = next_ == Next::kUpdate && !std::ranges::all_of(members_, &Member::updated);
-  if (last_.partitions.empty() || unfinished) return {};
-  std::map<Partition*, Results> results;
+  if (last_.queues.empty() || unfinished) return {};
+  std::map<DeviceQueue*, Results> results;
   double clipped = 0;
   double clippable = 0;
-  for (Partition* p : last_.partitions) {
+  for (DeviceQueue* p : last_.queues) {
     p->backend().use(allocator_.stream(p->device()), 0);
     const Report& own = (results[p] = p->results()).report;
     clipped += own.clipped;
     clippable += own.clippable;
   }
-  const Results& first = results[last_.partitions[0]];
+  const Results& first = results[last_.queues[0]];
   const Report& report = first.report;
 
   Metrics out;
@@ -85,7 +85,7 @@ Metrics Optimizer::Engine::metrics() {
 
   std::map<const RuleInfo*, std::array<double, rules::kMaxSums>> rule_sums;
   for (const Reported& t : last_.tensors) {
-    const Results& own = results[t.partition];
+    const Results& own = results[t.queue];
     if (own.sum(column::kPresent, t.id) == 0) continue;
     const std::string name = "/" + metric_name(names_[t.id], t.id);
     add_summary(out, "grad" + name, own, column::kGrad, t.id, t.elements, report.loss_scale);
@@ -104,7 +104,7 @@ Metrics Optimizer::Engine::metrics() {
 
 std::optional<std::string> Optimizer::Engine::take_warning() {
   Notice latest = {warned_skips_};
-  for (Partition& p : partitions_) {
+  for (DeviceQueue& p : queues_) {
     const Notice notice = Notice::unpack(*p.backend().notice());
     if (notice.skips > latest.skips) latest = notice;
   }

@@ -9,9 +9,9 @@ namespace schuss {
 namespace {
 
 void add_variants(const Options& options, DType weight, DType grad, bool metrics,
-                  std::vector<Variant>& variants) {
+                  std::vector<KernelKey>& variants) {
   const Settings settings(options);
-  const auto add = [&](const Variant& variant) {
+  const auto add = [&](const KernelKey& variant) {
     if (std::ranges::find(variants, variant) == variants.end()) variants.push_back(variant);
   };
   // Which matrices a parameter consists of makes no difference to its sweeps.
@@ -19,7 +19,8 @@ void add_variants(const Options& options, DType weight, DType grad, bool metrics
   sweeps.matrix = nullptr;
   // Small and large vectors and matrices between them get every format that the options can lead to.
   for (const Shape& shape : {Shape{8}, Shape{1 << 20}, Shape{8, 8}, Shape{1024, 1024}}) {
-    const Kind kind = about(shape, [&] { return Kind::of(Layout(sweeps, weight, shape, nullptr), grad); });
+    const SweepKind kind =
+        about(shape, [&] { return SweepKind::of(StorageLayout(sweeps, weight, shape, nullptr), grad); });
     add(kind.measure(false));
     for (const rules::Access& access : settings.rule->passes)
       std::ranges::for_each(kind.sweeps(access.operation, false), add);
@@ -39,7 +40,7 @@ std::vector<std::string> precompile(int architecture, const Options& options, DT
   const Settings settings(options, &values);
   if (grad > DType::float16)
     throw Error("gradients must be float32, bfloat16 or float16. Choose one of those.");
-  std::vector<Variant> variants;
+  std::vector<KernelKey> variants;
   add_variants(options, weight, grad, values.at("metrics_every") != Value(0), variants);
   return cache_cuda_kernels(variants, architecture);
 }

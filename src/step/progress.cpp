@@ -21,28 +21,28 @@ bool uses_clock(const Settings* group) {
 
 }  // namespace
 
-Partition& Optimizer::Engine::leader() {
+DeviceQueue& Optimizer::Engine::leader() {
   if (current_.empty()) {
-    partition({}).set_ledger({});
-    current_ = {&partition({})};
+    queue({}).set_ledger({});
+    current_ = {&queue({})};
   }
   return *current_[0];
 }
 
-void Optimizer::Engine::share_ledger(const std::vector<Partition*>& partitions) {
+void Optimizer::Engine::share_ledger(const std::vector<DeviceQueue*>& queues) {
   const bool starts_scale = shared_.loss_scale.dynamic && !scale_started_;
-  if (partitions == current_ && leader().ledger_groups() >= groups_.size() && !starts_scale) return;
+  if (queues == current_ && leader().ledger_groups() >= groups_.size() && !starts_scale) return;
   Ledger ledger = leader().ledger();
   ledger.counters.resize(std::max(ledger.counters.size(), groups_.size()));
   if (starts_scale) ledger.progress.loss_scale = LossScale::start(shared_.loss_scale);
-  for (Partition* p : partitions) p->set_ledger(ledger);
+  for (DeviceQueue* p : queues) p->set_ledger(ledger);
   scale_started_ |= starts_scale;
-  current_ = partitions;
+  current_ = queues;
 }
 
-std::vector<Partition*> Optimizer::Engine::on_current_streams() {
+std::vector<DeviceQueue*> Optimizer::Engine::on_current_streams() {
   leader();
-  for (Partition* p : current_) p->backend().use(allocator_.stream(p->device()), 0);
+  for (DeviceQueue* p : current_) p->backend().use(allocator_.stream(p->device()), 0);
   return current_;
 }
 
@@ -118,9 +118,9 @@ void Optimizer::Engine::restore(std::span<const Group> groups, const Dict& saved
     return value;
   });
 
-  const std::vector<Partition*> partitions = on_current_streams();
+  const std::vector<DeviceQueue*> queues = on_current_streams();
   progress.skips = leader().ledger().progress.skips;  // It only tells new warnings from old ones.
-  for (Partition* p : partitions) p->set_ledger(ledger);
+  for (DeviceQueue* p : queues) p->set_ledger(ledger);
   scale_started_ = scale.has_value();
   attempts_ = progress.clock.attempts;
 }

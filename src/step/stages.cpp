@@ -22,14 +22,13 @@ std::vector<Optimizer::Engine::Member*> Optimizer::Engine::pending(Ids ids, bool
 }
 
 void Optimizer::Engine::add_to_batch(std::vector<Batch>& batches, const Member& member,
-                                     const Variant& variant, bool line_sums) {
-  Partition* partition = active_[member.partition];
-  auto batch = std::ranges::find_if(
-      batches, [&](const Batch& b) { return b.partition == partition && b.variant == variant; });
-  if (batch == batches.end())
-    batch = batches.insert(batch, {partition, variant, line_sums, variant.columns()});
+                                     const KernelKey& variant, bool line_sums) {
+  DeviceQueue* queue = active_[member.queue];
+  auto batch =
+      std::ranges::find_if(batches, [&](const Batch& b) { return b.queue == queue && b.variant == variant; });
+  if (batch == batches.end()) batch = batches.insert(batch, {queue, variant, line_sums, variant.columns()});
   batch->records.push_back(member.record);
-  batch->sharded |= partition->records()[member.record].sharded_over != 0;
+  batch->sharded |= queue->records()[member.record].sharded_over != 0;
 }
 
 void Optimizer::Engine::measure(Ids ids) {
@@ -39,7 +38,7 @@ void Optimizer::Engine::measure(Ids ids) {
   for (const Member* member : members) {
     add_to_batch(batches, *member, binding_.kinds[member->kind].measure(step_.metrics), false);
   }
-  for (Batch& batch : batches) batch.partition->sweep(batch.variant, batch.records, false);
+  for (Batch& batch : batches) batch.queue->sweep(batch.variant, batch.records, false);
 }
 
 /// One all-gather per axis, whatever the number of tensors.
@@ -55,7 +54,7 @@ void Optimizer::Engine::combine_shards(const std::vector<Batch>& batches) {
     active_[0]->gather_sums(*axes_[axis], columns, line_sums);
     for (const Batch& batch : batches) {
       if (!batch.sharded) continue;
-      Launch& launch = batch.partition->stage(Stage::kCombine, batch.jobs);
+      Launch& launch = batch.queue->stage(Stage::kCombine, batch.jobs);
       launch.axis = i32(axis);
       launch.ranks = axes_[axis]->size();
       launch.columns = batch.columns;
@@ -74,29 +73,29 @@ void Optimizer::Engine::reduce() {
     for (const Member& member : members_)
       add_to_batch(all, member, {.measure = true, .summarise = step_.metrics}, false);
     for (Batch& batch : all) {
-      batch.jobs = batch.partition->list(batch.records);
+      batch.jobs = batch.queue->list(batch.records);
       batch.columns |= 1U << column::kPresent;
     }
     combine_shards(all);
   }
   if (!step_.totalled) return;
-  for (Partition* p : active_) p->stage(Stage::kTotal);
+  for (DeviceQueue* p : active_) p->stage(Stage::kTotal);
   if (norm_group_ != nullptr) return active_[0]->gather_totals(*norm_group_);
   submit();
   Totals all = {0, 0, 0, kHuge};
-  for (Partition* p : active_) {
+  for (DeviceQueue* p : active_) {
     const Totals own = p->totals();
     all.add(own);
     all.first_nonfinite = lesser(all.first_nonfinite, own.first_nonfinite);
   }
-  for (Partition* p : active_) p->set_totals(all);
+  for (DeviceQueue* p : active_) p->set_totals(all);
 }
 
 void Optimizer::Engine::decide() {
   reduce();
   if (next_ != Next::kDecide) return;
   next_ = Next::kUpdate;
-  for (Partition* p : active_) {
+  for (DeviceQueue* p : active_) {
     Launch& launch = p->stage(Stage::kDecide);
     launch.pass = pass_;
     launch.ranks = step_.totalled && norm_group_ != nullptr ? norm_group_->size() : 0;
@@ -109,16 +108,15 @@ void Optimizer::Engine::run_sweeps(const std::vector<Member*>& members, std::siz
   for (const Member* member : members) {
     const Sweeps& sweeps = sweeps_[member->kind];
     if (sweeps.size() < left) continue;
-    const Variant& variant = sweeps[sweeps.size() - left];
+    const KernelKey& variant = sweeps[sweeps.size() - left];
     const rules::Access& access = binding_.kinds[member->kind].rule->passes[variant.pass];
     add_to_batch(batches, *member, variant, variant.factored && access.line_sums);
   }
-  for (Batch& batch : batches)
-    batch.jobs = batch.partition->sweep(batch.variant, batch.records, batch.line_sums);
+  for (Batch& batch : batches) batch.jobs = batch.queue->sweep(batch.variant, batch.records, batch.line_sums);
   combine_shards(batches);
   for (const Batch& batch : batches) {
     if (left == 1 || (batch.variant.sums == 0 && !batch.line_sums)) continue;
-    Launch& launch = batch.partition->stage(Stage::kSettle, batch.jobs);
+    Launch& launch = batch.queue->stage(Stage::kSettle, batch.jobs);
     launch.pass = batch.variant.pass;
     launch.columns = batch.columns;
     launch.line_sums = batch.line_sums;
@@ -144,7 +142,7 @@ void Optimizer::Engine::update(Ids ids) {
 void Optimizer::Engine::submit() {
   // GPUs first, so that they work while the CPU does.
   for (const Device::Kind kind : {Device::cuda, Device::cpu}) {
-    for (Partition* p : active_) {
+    for (DeviceQueue* p : active_) {
       if (p->device().kind == kind) p->submit();
     }
   }

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <set>
 
-#include "decide/variant.h"
+#include "decide/kernel_key.h"
 #include "rules/rules.h"
 #include "training.h"
 
@@ -86,13 +86,13 @@ INSTANTIATE_TEST_SUITE_P(Kernels, EveryCase, testing::ValuesIn(cases()), testing
 using Kernels = Emulated;
 
 TEST_F(Kernels, TheCasesHaveEveryPassOfEveryRuleAndWriteEveryFormat) {
-#define SWEEP(code) Variant::unpack(0x##code##ULL),
-  const Variant sweeps[] = {
+#define SWEEP(code) KernelKey::unpack(0x##code##ULL),
+  const KernelKey sweeps[] = {
 #include "sweeps.inc"
   };
   std::set<std::pair<int, int>> passes;
   std::set<int> written;
-  for (const Variant& v : sweeps) {
+  for (const KernelKey& v : sweeps) {
     if (v.measure) continue;
     passes.emplace(v.rule, v.pass);
     for (int p = 0; p < kPlanes; ++p) {

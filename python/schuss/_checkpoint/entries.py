@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from schuss import _engine
-from schuss._distributed.driver import ShardedLocal, local_tensor
-from schuss._distributed.rank_plan import Place
-from schuss._step.driver import Local, owned_keys
+from schuss._distributed.driver import ShardedStandIn, local_tensor
+from schuss._distributed.rank_plan import LocalShard
+from schuss._step.driver import StandIn, owned_keys
 
 
-def _is_part(entry: DTensor, place: Place) -> bool:
+def _is_part(entry: DTensor, place: LocalShard) -> bool:
     """A DTensor that was pickled remembers the rank that held it."""
     mesh = entry.device_mesh
     return (
@@ -23,8 +23,8 @@ def _is_part(entry: DTensor, place: Place) -> bool:
     )
 
 
-def own_part(local: Local, saved: Mapping[str, Any], name: str) -> dict[str, Any]:
-    place = local.place if isinstance(local, ShardedLocal) else None
+def own_part(local: StandIn, saved: Mapping[str, Any], name: str) -> dict[str, Any]:
+    place = local.place if isinstance(local, ShardedStandIn) else None
     own, wholes = dict(saved), {}
     for key, entry in saved.items():
         if not isinstance(entry, Tensor):
@@ -41,7 +41,7 @@ def own_part(local: Local, saved: Mapping[str, Any], name: str) -> dict[str, Any
     return own if place is None else own | _cut(wholes, local, place, name)
 
 
-def _cut(wholes: dict[str, Tensor], local: Local, place: Place, name: str) -> dict[str, Any]:
+def _cut(wholes: dict[str, Tensor], local: StandIn, place: LocalShard, name: str) -> dict[str, Any]:
     specs = local.specs()
     extents, owned = {spec.name: spec.extent for spec in specs}, owned_keys(specs)
     parts: dict[str, Any] = {}
@@ -77,5 +77,5 @@ def gathered(entry: DTensor) -> Tensor:
         return entry.full_tensor()
     # No back end sends int16, but all of them send two bytes under another name.
     part = local_tensor(entry).view(torch.float16)
-    disguised = Place.of(entry.shape, entry.device_mesh, entry.placements).wrap(part)
+    disguised = LocalShard.of(entry.shape, entry.device_mesh, entry.placements).wrap(part)
     return disguised.full_tensor().view(torch.int16)

@@ -10,7 +10,7 @@ from torch import Tensor
 from schuss import _engine
 from schuss._checkpoint import formats as _formats
 from schuss._checkpoint.formats import MASTERS, BnbMoment, scale_name
-from schuss._step.driver import Group, Local, owned_keys
+from schuss._step.driver import Group, StandIn, owned_keys
 
 # What the engine starts afresh without harm, where a checkpoint lacks it.
 _OPTIONAL = (*MASTERS, "grad_norm_exp_avg")
@@ -23,7 +23,7 @@ def is_number(tensor: Tensor) -> bool:
 class Load:
     """Checks saved entries when it is made, and changes nothing before `install`."""
 
-    def __init__(self, local: Local, saved: Mapping[str, Any], saved_group: Group, name: str) -> None:
+    def __init__(self, local: StandIn, saved: Mapping[str, Any], saved_group: Group, name: str) -> None:
         self.local, self._name = local, name
         self._specs = {spec.name: spec for spec in local.specs()}
         moments = [

@@ -11,7 +11,7 @@ from schuss._checkpoint import foreign
 from schuss._checkpoint import state as _state
 from schuss._checkpoint.match_parameters import WHOLE_RUN
 from schuss._step import groups as _groups
-from schuss._step.driver import Group, Host, Local, State, dtype_name
+from schuss._step.driver import Group, StandIn, State, StepDriver, dtype_name
 
 FORMAT_VERSION = 1
 
@@ -53,7 +53,7 @@ def stamp(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def loader(
-    saved: Mapping[str, Any], live: list[Group], host: Host, engine: _engine.Engine
+    saved: Mapping[str, Any], live: list[Group], host: StepDriver, engine: _engine.Engine
 ) -> Callable[[], list[Group]]:
     """Checks a state dict with the live outline. The result replaces state and progress, and returns the new
     groups."""
@@ -85,7 +85,7 @@ def loader(
     return install
 
 
-def plain(saved: Mapping[str, Any], live: list[Group], host: Host) -> dict[str, Any]:
+def plain(saved: Mapping[str, Any], live: list[Group], host: StepDriver) -> dict[str, Any]:
     """A state dict of the live groups, with fp32 state and no masters. Tensors leave the GPU one by one."""
     state, groups = {}, []
     for group, saved_group in zip(live, saved["param_groups"], strict=True):
@@ -139,7 +139,7 @@ def _check_version(saved: Mapping[str, Any]) -> None:
             )
 
 
-def _own_part(local: Local, entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+def _own_part(local: StandIn, entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     _refuse_cast_codes(local, entries, name)
     if local.shard is None and not any(map(_is_dtensor, entries.values())):
         return entries
@@ -148,7 +148,7 @@ def _own_part(local: Local, entries: Mapping[str, Any], name: str) -> Mapping[st
     return own_part(local, entries, name)
 
 
-def _refuse_cast_codes(local: Local, entries: Mapping[str, Any], name: str) -> None:
+def _refuse_cast_codes(local: StandIn, entries: Mapping[str, Any], name: str) -> None:
     """torch.distributed.checkpoint reads into the live state. It casts 8-bit codes as if they were numbers,
     and passes over their scales. What gives them away: a row of whole numbers that reach the top codes."""
     for key, live in local.host.state.get(local.param, {}).items():

@@ -24,7 +24,7 @@ from schuss import _engine
 from schuss._checkpoint.formats import MASTERS
 from schuss._distributed.collectives import Axis, first_problem, is_distributed
 from schuss._distributed.owners import owned_state
-from schuss._distributed.rank_plan import Place
+from schuss._distributed.rank_plan import LocalShard
 from schuss._model import Inventory
 from schuss._step.driver import Group
 from schuss._step.optimizer import Optimizer
@@ -156,7 +156,7 @@ def _room_for_state(
     return state
 
 
-def _room_for(stored: Any, place: Place | None, scales: Any) -> Tensor | None:
+def _room_for(stored: Any, place: LocalShard | None, scales: Any) -> Tensor | None:
     """Only this rank's part, unless 8-bit rows are cut: their blocks may have to be decoded whole."""
     if not isinstance(stored, TensorStorageMetadata):
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from schuss import _engine
 from schuss._distributed.collectives import Axis, first_problem
-from schuss._distributed.rank_plan import Layout
+from schuss._distributed.rank_plan import RankPlan
 from schuss._step.driver import Group, dtype_name
 
 # What decides when a step's figures are exchanged, and what is made of them.
@@ -29,7 +29,7 @@ def _matrix_options(group: Group, rule: str) -> list[str]:
     return sorted(key for key in map(str, group) if key not in free and _engine.is_option(rule, key))
 
 
-def _parameters(layout: Layout, groups: list[Group], rule: str, axis: Axis) -> list[str]:
+def _parameters(layout: RankPlan, groups: list[Group], rule: str, axis: Axis) -> list[str]:
     lines, owners = [], []
     for member in layout.members.values():
         param, group = member.param, groups[member.group]
@@ -59,7 +59,7 @@ def _difference(lines: list[str], axis: Axis) -> str | None:
     return f"rank {axis.members[0]} has {first} where rank {axis.members[other]} has {second}"
 
 
-def check(layout: Layout, groups: list[Group], rule: str) -> None:
+def check(layout: RankPlan, groups: list[Group], rule: str) -> None:
     """Raises on every rank or on none."""
     options = _options(groups)
     found = [

@@ -19,7 +19,7 @@ from schuss._distributed.collectives import Axis
 from schuss._step.driver import Parcel
 
 if TYPE_CHECKING:
-    from schuss._distributed.rank_plan import Place
+    from schuss._distributed.rank_plan import LocalShard
 
 Point = tuple[int, ...]  # a rank's coordinates in the mesh
 Lots = list[list[Tensor]]  # for each rank along an axis
@@ -28,7 +28,7 @@ Lots = list[list[Tensor]]  # for each rank along an axis
 class _Route:
     """A part is known by its holder's point, with 0 for the dimensions along which ranks have copies."""
 
-    def __init__(self, owner: Point, place: Place | None) -> None:
+    def __init__(self, owner: Point, place: LocalShard | None) -> None:
         self.owner, self._place = owner, place
         self.cuts = place.cuts if place else {}
         self._boxes: dict[Point, tuple[slice, ...]] = {}
@@ -119,7 +119,7 @@ class MeshCourier:
         self.size = math.prod(axis.size for axis in axes)
         self.rank = self._points.index(self._here)
 
-    def add(self, parameter: int, owner: int, place: Place | None) -> None:
+    def add(self, parameter: int, owner: int, place: LocalShard | None) -> None:
         """Without a `place`, every rank has the whole."""
         self._routes[parameter] = _Route(self._points[owner], place)
 

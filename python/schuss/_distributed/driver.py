@@ -13,18 +13,20 @@ from schuss import _engine
 from schuss._distributed import agreement, buckets
 from schuss._distributed.collectives import Axis, largest
 from schuss._distributed.owners import owned_state
-from schuss._distributed.rank_plan import Layout, Member, Place
-from schuss._step.driver import Group, Host, Local, State, check_plain
+from schuss._distributed.rank_plan import LocalShard, PlacedParameter, RankPlan
+from schuss._step.driver import Group, StandIn, State, StepDriver, check_plain
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-class ShardedLocal(Local):
+class ShardedStandIn(StandIn):
     """This rank's part of a DTensor, or its share of a plain tensor. Either way the state is DTensors."""
 
-    def __init__(self, host: Host, member: Member, place: Place, grad: Tensor | None, group: Group) -> None:
+    def __init__(
+        self, host: StepDriver, member: PlacedParameter, place: LocalShard, grad: Tensor | None, group: Group
+    ) -> None:
         self.place = place
         self.shard = (place.whole, place.offset, place.even_columns)
         self.sharded_over = member.sharded_over
@@ -52,25 +54,25 @@ def _placed_like(grad: Tensor, param: Tensor) -> Tensor:
     return values.wait() if hasattr(values, "wait") else values  # type: ignore[no-any-return]
 
 
-def _cut_first(tensor: Tensor, member: Member) -> Tensor:
+def _cut_first(tensor: Tensor, member: PlacedParameter) -> Tensor:
     assert member.place is not None
     dim = member.place.cuts[0]
     return tensor.detach().movedim(dim, 0) if dim else tensor.detach()
 
 
-def _by_sharers(members: Iterable[Member]) -> Iterable[tuple[Axis, list[Member]]]:
+def _by_sharers(members: Iterable[PlacedParameter]) -> Iterable[tuple[Axis, list[PlacedParameter]]]:
     """Those under ZeRO-1, in sets that can share buckets."""
-    sets: dict[tuple[Axis, object], list[Member]] = defaultdict(list)
+    sets: dict[tuple[Axis, object], list[PlacedParameter]] = defaultdict(list)
     for member in members:
         if member.sharers is not None:
             sets[member.sharers, member.seen].append(member)
     return ((sharers, found) for (sharers, _), found in sets.items())
 
 
-class ShardedHost(Host):
+class ShardedDriver(StepDriver):
     plain = False
 
-    def __init__(self, state: State, rule: str, groups: list[Group], layout: Layout) -> None:
+    def __init__(self, state: State, rule: str, groups: list[Group], layout: RankPlan) -> None:
         super().__init__(state, rule)
         self.axes, self.norm_group = layout.axes, layout.norm_group
         self._groups, self._layout = groups, layout
@@ -93,7 +95,7 @@ class ShardedHost(Host):
         own = torch.tensor([bool(grads), nonzero], dtype=torch.float32)
         return largest(own, self._layout.everyone).tolist() == [1, 0]
 
-    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local:
+    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
         member = self._layout.members[id(param)]
         if member.place is None:
             local = super().local(param, grad, group, name)
@@ -102,11 +104,11 @@ class ShardedHost(Host):
             if grad is not None:
                 grad = _placed_like(grad, param)
                 check_plain(grad, f"the gradient of {name}")
-            local = ShardedLocal(self, member, member.place, grad, group)
+            local = ShardedStandIn(self, member, member.place, grad, group)
         local.counted, local.courier, local.owner = member.counted, member.courier, member.owner
         return local
 
-    def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local | None:
+    def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn | None:
         grad = self._means.get(id(param), grad)
         if grad is None and param.requires_grad and self._layout.members[id(param)].sharded_over:
             # Another rank may have a gradient, and will wait for this one's sums.
@@ -127,7 +129,7 @@ class ShardedHost(Host):
         for sharers, found in _by_sharers(member for member in members if member.sharded_over):
             buckets.gather([_cut_first(member.param, member) for member in found], sharers)
 
-    def _owned(self, member: Member) -> set[str]:
+    def _owned(self, member: PlacedParameter) -> set[str]:
         return owned_state(member.param, self._groups[member.group], self.rule)
 
     def _drop_what_others_own(self) -> None:
@@ -137,7 +139,7 @@ class ShardedHost(Host):
                 for key in self._owned(member):
                     entries.pop(key, None)
 
-    def _grad(self, member: Member) -> Tensor | None:
+    def _grad(self, member: PlacedParameter) -> Tensor | None:
         main = (
             getattr(member.param, "main_grad", None) if self._groups[member.group].get("main_grad") else None
         )
@@ -146,7 +148,7 @@ class ShardedHost(Host):
             check_plain(grad, f"the gradient of {member.name}")
         return grad
 
-    def _reduce(self, members: list[Member], sharers: Axis) -> None:
+    def _reduce(self, members: list[PlacedParameter], sharers: Axis) -> None:
         """Averages gradients over the ranks. A missing one counts as zeros, unless all ranks lack it."""
         grads = [self._grad(member) for member in members]
         has = torch.tensor([grad is not None for grad in grads], dtype=torch.int32, device="cpu")

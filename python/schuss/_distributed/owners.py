@@ -24,7 +24,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Deed:
+class Ownership:
     matrix: Matrix
     owner: int
 
@@ -36,12 +36,12 @@ def owned_state(param: Tensor, group: Group, rule: str) -> set[str]:
     return owned_keys(_engine.state_specs(group, rule, "float32", param.shape))
 
 
-def assign(matrices: Iterable[Matrix], earlier: dict[Tensor, Deed]) -> dict[Tensor, Deed]:
+def assign(matrices: Iterable[Matrix], earlier: dict[Tensor, Ownership]) -> dict[Tensor, Ownership]:
     """The largest work goes first, each to the rank that has least. A matrix that has an owner keeps it.
 
     Groups that were added later come later, so that a resumed run finds the owners that it had.
     """
-    deeds: dict[Tensor, Deed] = {}
+    deeds: dict[Tensor, Ownership] = {}
     loads: dict[Team, list[float]] = {}
 
     def owner_of(matrix: Matrix) -> int | None:
@@ -56,10 +56,13 @@ def assign(matrices: Iterable[Matrix], earlier: dict[Tensor, Deed]) -> dict[Tens
         owner = owner_of(matrix)
         owner = load.index(min(load)) if owner is None else owner
         load[owner] += matrix.work * matrix.param.requires_grad or 1
-        deeds[matrix.param] = Deed(matrix, owner)
+        deeds[matrix.param] = Ownership(matrix, owner)
     return deeds
 
 
 def averaged_by(wrapper: nn.parallel.DistributedDataParallel) -> list[Tensor]:
     """The parameters that have the same gradients on all of its ranks."""
     return [p for name, p in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore]
+
+
+Deed = Ownership  # Optimizers pickled by release 0.1.0 use this name.

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from schuss import _engine
 from schuss._distributed.collectives import is_distributed, is_process_group
-from schuss._distributed.owners import Deed, averaged_by, owned_state
-from schuss._step.driver import Group, Host, State
+from schuss._distributed.owners import Ownership, averaged_by, owned_state
+from schuss._step.driver import Group, State, StepDriver
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from schuss._distributed.rank_plan import Layout
+    from schuss._distributed.rank_plan import RankPlan
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _LAID_OUT = ("shard", "reduce_grads", "offload", "rule", "rank")  # GaLore is a matrix rule only with a rank
 
 
 @dataclass
-class Ties:
+class ProcessGroups:
     shard: dict[int | None, ProcessGroup] = field(default_factory=dict)  # by group, and the default
     norm: ProcessGroup | None = None
     tensor_parallel: ProcessGroup | None = None
@@ -32,10 +32,10 @@ class Ties:
     replicas: dict[Tensor, ProcessGroup | None] = field(
         default_factory=dict
     )  # under DDP; None is the default
-    deeds: dict[Tensor, Deed] = field(default_factory=dict)
+    deeds: dict[Tensor, Ownership] = field(default_factory=dict)
     first_groups: int = 0  # how many the constructor was given
     _signature: list[Any] = field(default_factory=list)
-    _layout: Layout | None = None
+    _layout: RankPlan | None = None
 
     def take(self, options: Group, number: int | None) -> None:
         """Leaves `shard=True` in the place of a process group."""
@@ -57,16 +57,16 @@ class Ties:
             and not owned_state(param, group, rule)
         )
 
-    def host(self, groups: list[Group], state: State, rule: str) -> Host | None:
+    def host(self, groups: list[Group], state: State, rule: str) -> StepDriver | None:
         """None if this rank can step by itself, as under DDP."""
         layout = self.layout(groups, rule)
         if layout is None:
             return None
-        from schuss._distributed.driver import ShardedHost
+        from schuss._distributed.driver import ShardedDriver
 
-        return ShardedHost(state, rule, groups, layout)
+        return ShardedDriver(state, rule, groups, layout)
 
-    def layout(self, groups: list[Group], rule: str) -> Layout | None:
+    def layout(self, groups: list[Group], rule: str) -> RankPlan | None:
         if not is_distributed():
             return None
         # A layout holds on to its parameters, so their ids cannot come to mean others.
@@ -79,7 +79,7 @@ class Ties:
             self._signature = signature
         return self._layout
 
-    def _lay_out(self, groups: list[Group], rule: str) -> Layout | None:
+    def _lay_out(self, groups: list[Group], rule: str) -> RankPlan | None:
         params = [p for group in groups for p in group["params"]]
         if any(getattr(p, "_fsdp_flattened", False) for p in params):
             raise ValueError(
@@ -94,9 +94,9 @@ class Ties:
         for key in ("offload", "in_backward"):
             if any(group.get(key) for group in groups):
                 raise ValueError(f"'{key}' cannot go with DTensors, 'shard' or share_norm. Leave it out.")
-        from schuss._distributed.rank_plan import Layout
+        from schuss._distributed.rank_plan import RankPlan
 
-        return Layout(groups, self, rule)
+        return RankPlan(groups, self, rule)
 
     def _check_owned_state_stays(self, groups: list[Group]) -> None:
         for number, group in enumerate(groups):
@@ -109,16 +109,16 @@ class Ties:
 
     def with_norm(
         self, norm: ProcessGroup, tensor_parallel: ProcessGroup | None, expert_parallel: ProcessGroup | None
-    ) -> Ties:
+    ) -> ProcessGroups:
         for group in (norm, *(group for group in (tensor_parallel, expert_parallel) if group is not None)):
             if not is_process_group(group):
                 raise TypeError(f"share_norm got {group!r}. Pass process groups that this rank is in.")
         return self.fresh(norm=norm, tensor_parallel=tensor_parallel, expert_parallel=expert_parallel)
 
-    def fresh(self, **changes: Any) -> Ties:
+    def fresh(self, **changes: Any) -> ProcessGroups:
         return replace(self, shard=dict(self.shard), _signature=[], _layout=None, **changes)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Ties:
+    def __deepcopy__(self, memo: dict[int, Any]) -> ProcessGroups:
         """A copy of an optimizer talks to the same ranks."""
         replicas = {copy.deepcopy(param, memo): group for param, group in self.replicas.items()}
         return self.fresh(replicas=replicas, deeds=copy.deepcopy(self.deeds, memo))

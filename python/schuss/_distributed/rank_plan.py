@@ -25,7 +25,7 @@ from schuss._step.driver import Group, Ranks
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from schuss._distributed.process_groups import Ties
+    from schuss._distributed.process_groups import ProcessGroups
 
 
 def share_of(length: int, ranks: int) -> int:
@@ -49,7 +49,7 @@ def _is_expert(param: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Place:
+class LocalShard:
     """This rank's part of a tensor."""
 
     mesh: DeviceMesh
@@ -60,7 +60,7 @@ class Place:
     cuts: dict[int, int]  # for each dimension of the mesh that cuts the tensor, the dimension that it cuts
 
     @classmethod
-    def of(cls, whole: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> Place:
+    def of(cls, whole: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> LocalShard:
         shape, offset = compute_local_shape_and_global_offset(whole, mesh, placements)
         cuts = {i: cut.dim % len(whole) for i, cut in enumerate(placements) if hasattr(cut, "dim")}
         return cls(mesh, tuple(placements), whole, tuple(shape), tuple(offset), cuts)
@@ -102,12 +102,12 @@ class Place:
 
 
 @dataclass
-class Member:
+class PlacedParameter:
     param: Tensor
     name: str
     group: int
     seen: tuple[torch.dtype, torch.device]
-    place: Place | None = None
+    place: LocalShard | None = None
     spans: Sequence[Axis] = ()  # the dimensions of its mesh
     sharers: Axis | None = None  # under ZeRO-1, the ranks that share its update
     courier: MeshCourier | None = None  # under a matrix rule
@@ -123,19 +123,21 @@ class Member:
         return self.place is not None and any(self.spans[dim] is axis for dim in self.place.cuts)
 
 
-class Layout:
+class RankPlan:
     """Made without a word to any other rank, and kept while the parameters stay the same."""
 
-    def __init__(self, groups: list[Group], ties: Ties, rule: str) -> None:
+    def __init__(self, groups: list[Group], ties: ProcessGroups, rule: str) -> None:
         self.agreed = False
         self._axes: dict[tuple[int, ...], Axis] = {}
         self._axis_of_group: dict[ProcessGroup | None, Axis] = {}
         self._meshes: dict[tuple[Axis, str], DeviceMesh] = {}
-        self.members: dict[int, Member] = {}
+        self.members: dict[int, PlacedParameter] = {}
         for number, group in enumerate(groups):
             for position, param in enumerate(group["params"]):
                 name = _groups.parameter_name(group, position, len(self.members))
-                member = self.members[id(param)] = Member(param, name, number, (param.dtype, param.device))
+                member = self.members[id(param)] = PlacedParameter(
+                    param, name, number, (param.dtype, param.device)
+                )
                 if isinstance(param, DTensor):
                     self._follow(member, param, group)
                 elif group.get("shard"):
@@ -164,7 +166,7 @@ class Layout:
             self._axis_of_group[group] = self._axes.setdefault(axis.members, axis)
         return self._axis_of_group[group]
 
-    def _follow(self, member: Member, param: DTensor, group: Group) -> None:
+    def _follow(self, member: PlacedParameter, param: DTensor, group: Group) -> None:
         if group.get("shard"):
             raise ValueError(
                 f"{member.name} is a DTensor, whose state is placed like itself. Leave 'shard' out, and "
@@ -176,20 +178,20 @@ class Layout:
                 f"{member.name} is a DTensor of which this rank holds no values, or only a summand. "
                 "Shard or replicate it, and give each rank's optimizer only the parameters of its own mesh."
             )
-        member.place = Place.of(param.shape, mesh, param.placements)
+        member.place = LocalShard.of(param.shape, mesh, param.placements)
         member.spans = [self._axis(mesh.get_group(dim)) for dim in range(mesh.ndim)]
 
-    def _split(self, member: Member, sharers: Axis) -> None:
+    def _split(self, member: PlacedParameter, sharers: Axis) -> None:
         param = member.param
         key = (sharers, param.device.type)
         if key not in self._meshes:
             group = sharers.group or torch.distributed.group.WORLD
             self._meshes[key] = DeviceMesh.from_group(group, param.device.type)  # type: ignore[arg-type]
         placement = Shard(_dim_to_cut(param.shape, sharers.size)) if param.ndim else Replicate()
-        member.place = Place.of(param.shape, self._meshes[key], [placement])
+        member.place = LocalShard.of(param.shape, self._meshes[key], [placement])
         member.spans, member.sharers = [sharers], sharers
 
-    def _find_owners(self, groups: list[Group], ties: Ties, rule: str) -> None:
+    def _find_owners(self, groups: list[Group], ties: ProcessGroups, rule: str) -> None:
         is_matrix = [_engine.is_matrix_rule(group, rule) for group in groups]
         shared = {i: m for i, m in enumerate(self.members.values()) if m.spans and is_matrix[m.group]}
         matrices = (
@@ -213,7 +215,7 @@ class Layout:
         axes = [axis for axis in self.spans if not all(m.is_cut_by(axis) for m in trainable)]
         return Replicas(axes) if axes else None
 
-    def _count_once(self, stages: Axis, ties: Ties) -> None:
+    def _count_once(self, stages: Axis, ties: ProcessGroups) -> None:
         """Of the ranks in the norm group that come to the same sum for a tensor, the first counts it."""
         tensor, expert = (
             None if g is None else Axis(g) for g in (ties.tensor_parallel, ties.expert_parallel)

@@ -69,7 +69,7 @@ class Courier(Protocol):
     def scatter(self, parcels: list[Parcel]) -> None: ...
 
 
-class Local:
+class StandIn:
     """One parameter for the length of one step. The bindings read its attributes.
 
     A tensor that is dense in another order of its dimensions, as under channels_last, is used where it lies
@@ -82,7 +82,7 @@ class Local:
     courier: Courier | None = None
     owner = 0
 
-    def __init__(self, host: "Host", param: Tensor, grad: Tensor | None, group: Group) -> None:
+    def __init__(self, host: "StepDriver", param: Tensor, grad: Tensor | None, group: Group) -> None:
         self.host, self.param, self.group = host, param, group
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._found: dict[str, Tensor] = {}
@@ -154,16 +154,16 @@ class Local:
         return self._copies[-1][1]
 
 
-class Host:
+class StepDriver:
     """What the bindings call back into during one step, and how that step's stages are run."""
 
-    plain = True  # whether a contiguous, plain parameter needs no Local
+    plain = True  # whether a contiguous, plain parameter needs no StandIn
     axes: Sequence[Ranks] = ()
     norm_group: Ranks | None = None
 
     def __init__(self, state: State, rule: str) -> None:
         self.state, self.rule = state, rule
-        self.locals: list[Local] = []
+        self.locals: list[StandIn] = []
 
     def prepare(self, needs_grad: bool) -> None:
         """What has to happen before a step can begin."""
@@ -171,11 +171,11 @@ class Host:
     def only_zeros(self, grads: Sequence[Tensor]) -> bool:
         return bool(grads) and not any(grad.is_sparse or grad.any() for grad in grads)
 
-    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local:
+    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
         check_parameter(param, grad, name)
-        return Local(self, param, grad, group)
+        return StandIn(self, param, grad, group)
 
-    def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local | None:
+    def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn | None:
         if grad is None and param not in self.state:
             return None
         self.locals.append(self.local(param, grad, group, name))

@@ -10,12 +10,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from schuss import _engine
 from schuss._step import groups as _groups
-from schuss._step.driver import Group, Host
+from schuss._step.driver import Group, StepDriver
 
 if TYPE_CHECKING:
     from schuss._step.optimizer import Optimizer
 
-Place = tuple[int, int]  # a group's number, and a position in it
+ParameterIndex = tuple[int, int]  # a group's number, and a position in it
 
 _FIRST_PART, _NEXT_PART = 1, 2
 
@@ -39,7 +39,7 @@ def check(groups: list[Group], rule: str) -> None:
     # The engine judges the rest, on a step without parameters. Schedule-Free starts in eval mode.
     trial, training = _engine.Engine(rule), [{**group, "train_mode": True} for group in groups]
     try:
-        trial.begin(training, {}, Host({}, rule), "step", True, 1, None, None, _FIRST_PART, [])
+        trial.begin(training, {}, StepDriver({}, rule), "step", True, 1, None, None, _FIRST_PART, [])
     finally:
         trial.release()
 
@@ -82,9 +82,11 @@ class Parts:
 
     def __init__(self) -> None:
         self.accumulating = False
-        self.updated: set[Place] = set()
+        self.updated: set[ParameterIndex] = set()
 
-    def update(self, optimizer: "Optimizer", places: list[Place], loss: Tensor | None = None) -> None:
+    def update(
+        self, optimizer: "Optimizer", places: list[ParameterIndex], loss: Tensor | None = None
+    ) -> None:
         groups = optimizer.param_groups
         if not self.updated:
             _check_alone()

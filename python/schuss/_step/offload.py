@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from schuss import _engine
-from schuss._step.driver import Group, Host, Local, State, check_parameter
+from schuss._step.driver import Group, StandIn, State, StepDriver, check_parameter
 
 # A copy of this size takes about a millisecond: long beside its launch, and short beside a step.
 BUCKET_BYTES = 32 << 20
@@ -72,10 +72,10 @@ class Link:
         return wait
 
 
-class Staged(Local):
+class Staged(StandIn):
     """The stand-ins come from torch's cache of pinned memory, and are empty until they are fetched."""
 
-    def __init__(self, host: Host, param: Tensor, grad: Tensor | None, group: Group) -> None:
+    def __init__(self, host: StepDriver, param: Tensor, grad: Tensor | None, group: Group) -> None:
         self._pinned = param.is_cuda
         self._stand_ins = {id(t): self._empty(t.shape, t.dtype) for t in (param, grad) if t is not None}
         super().__init__(host, param, grad, group)
@@ -121,7 +121,7 @@ class _Bucket:
         self.link.send([(local.values(), local.weight) for local in self.members.values()])
 
 
-class OffloadHost(Host):
+class OffloadDriver(StepDriver):
     plain = False
 
     def __init__(self, state: State, rule: str, groups: Sequence[Group]) -> None:
@@ -129,7 +129,7 @@ class OffloadHost(Host):
         self._groups = groups
         self._owners: dict[int, str] = {}  # by address
 
-    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> Local:
+    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
         if not (group.get("offload") and is_remote(param)):
             return super().local(param, grad, group, name)
         check_parameter(param, grad, name)

@@ -15,10 +15,10 @@ from torch.optim.optimizer import ParamsT
 from schuss import _engine
 from schuss._checkpoint import match_parameters, state_dicts
 from schuss._distributed.collectives import mean_loss
-from schuss._distributed.process_groups import Ties
+from schuss._distributed.process_groups import ProcessGroups
 from schuss._step import deepspeed_checks, in_backward, offload
 from schuss._step import groups as _groups
-from schuss._step.driver import Group, Host
+from schuss._step.driver import Group, StepDriver
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -60,7 +60,7 @@ class Optimizer(torch.optim.Optimizer):
         self._rule = rule
         self._engine = _engine.Engine(rule)
         self._warned_of_scheduler = False
-        self._ties = Ties()
+        self._ties = ProcessGroups()
         self._ties.take(defaults, None)
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
@@ -258,12 +258,12 @@ class Optimizer(torch.optim.Optimizer):
     def _holds_copies(self) -> bool:
         return self._was_given_parameters and deepspeed_checks.are_copies(self.param_groups)
 
-    def _host(self) -> Host:
+    def _host(self) -> StepDriver:
         if sharded := self._ties.host(self.param_groups, self.state, self._rule):
             return sharded
         if offload.wanted(self.param_groups):
-            return offload.OffloadHost(self.state, self._rule, self.param_groups)
-        return Host(self.state, self._rule)
+            return offload.OffloadDriver(self.state, self._rule, self.param_groups)
+        return StepDriver(self.state, self._rule)
 
     def _run(
         self,
@@ -273,7 +273,7 @@ class Optimizer(torch.optim.Optimizer):
         loss: Tensor | None = None,
         tokens: int | None = None,
         part: int = 0,
-        only: list[in_backward.Place] | None = None,
+        only: list[in_backward.ParameterIndex] | None = None,
     ) -> None:
         host = self._host()
         host.prepare(needs_grad)

@@ -1,4 +1,4 @@
-#include "matrix/workshop.h"
+#include "matrix/context.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,30 +13,30 @@ const View& State::operator[](std::string_view name) const {
   throw std::logic_error("a matrix rule uses the state '" + std::string(name) + "' without declaring it");
 }
 
-void Workshop::use(LinearAlgebra& algebra, Device device, int threads) {
+void MatrixContext::use(LinearAlgebra& algebra, Device device, int threads) {
   algebra_ = &algebra;
   device_ = device;
   threads_ = threads;
 }
 
-View Workshop::make(const Shape& shape, DType dtype) {
+View MatrixContext::make(const Shape& shape, DType dtype) {
   std::shared_ptr<void> memory = host_.scratch(greater<i64>(1, shape.elements()) * size_of(dtype), device_);
   return {{memory.get(), shape, dtype, device_}, memory};
 }
 
-View Workshop::copy_of(const View& x, DType dtype) {
+View MatrixContext::copy_of(const View& x, DType dtype) {
   View out = make(x.shape, dtype);
   copy(out, x);
   return out;
 }
 
-void Workshop::make_identity(const View& out) {
+void MatrixContext::make_identity(const View& out) {
   const i64 side = lesser(out.rows(), out.columns());
   algebra_->fill(out, 0);
   algebra_->fill(out.range(0, 0, side).diagonal(), 1);
 }
 
-View Workshop::norm(const View& x, std::size_t first, bool only) {
+View MatrixContext::norm(const View& x, std::size_t first, bool only) {
   Shape shape = x.shape;
   for (std::size_t i = first; i < (only ? first + 1 : shape.size()); ++i) shape[i] = 1;
   View out = make(shape, x.dtype);
@@ -44,7 +44,7 @@ View Workshop::norm(const View& x, std::size_t first, bool only) {
   return out;
 }
 
-View Workshop::product(const View& a, const View& b, double take) {
+View MatrixContext::product(const View& a, const View& b, double take) {
   View out = make({a.rows(), b.columns()});
   algebra_->multiply(out, 0, a, b, take);
   return out;
@@ -52,7 +52,8 @@ View Workshop::product(const View& a, const View& b, double take) {
 
 /// Hosts have no symmetric product of two different matrices, and torch has none at all. So this takes bands
 /// of rows up to the diagonal, and mirrors them. Narrower bands would save more, but multiply less well.
-void Workshop::multiply_symmetric(const View& out, double keep, const View& a, const View& b, double take) {
+void MatrixContext::multiply_symmetric(const View& out, double keep, const View& a, const View& b,
+                                       double take) {
   const i64 least_band = device_.kind == Device::cpu ? 128 : 2048;
   const i64 side = out.rows();
   const i64 band = 16 * ceil_div(side, 16 * std::clamp<i64>(side / least_band, 1, 8));
@@ -68,7 +69,8 @@ void Workshop::multiply_symmetric(const View& out, double keep, const View& a, c
   }
 }
 
-void Workshop::add_gram(const View& out, double keep, const View& x, std::size_t dimension, double take) {
+void MatrixContext::add_gram(const View& out, double keep, const View& x, std::size_t dimension,
+                             double take) {
   const View three = x.around(dimension);
   const i64 side = three.shape[1];
   const i64 rest = x.shape.elements() / side;
@@ -77,7 +79,7 @@ void Workshop::add_gram(const View& out, double keep, const View& x, std::size_t
   multiply_symmetric(out, keep, unfolded, unfolded.t(), take);
 }
 
-View Workshop::along(const View& x, std::size_t dimension, const View& matrix) {
+View MatrixContext::along(const View& x, std::size_t dimension, const View& matrix) {
   const View three = x.around(dimension);
   if (three.shape[2] == 1) return product(x.as({three.shape[0], three.shape[1]}), matrix.t()).as(x.shape);
   const View out = make(three.shape);
@@ -85,17 +87,17 @@ View Workshop::along(const View& x, std::size_t dimension, const View& matrix) {
   return out.as(x.shape);
 }
 
-std::vector<double> Workshop::download(const View& x) {
+std::vector<double> MatrixContext::download(const View& x) {
   std::vector<double> values(x.shape.elements());
   copy(TensorView{values.data(), x.shape, DType::float64}, x);
   return values;
 }
 
-View Workshop::upload(std::vector<double> values, const Shape& shape) {
+View MatrixContext::upload(std::vector<double> values, const Shape& shape) {
   return copy_of(TensorView{values.data(), shape, DType::float64});
 }
 
-std::optional<Workshop::Spectrum> Workshop::spectrum(const View& a) {
+std::optional<MatrixContext::Spectrum> MatrixContext::spectrum(const View& a) {
   const i64 side = a.rows();
   const View wide = copy_of(a, DType::float64);
   // Solvers need not return on what is not finite.
@@ -116,7 +118,7 @@ std::optional<Workshop::Spectrum> Workshop::spectrum(const View& a) {
   return std::nullopt;
 }
 
-View Workshop::pointwise(const Options& options, const View& grad, const State& state, i64 count) {
+View MatrixContext::pointwise(const Options& options, const View& grad, const State& state, i64 count) {
   const View step = make({});
   algebra_->fill(step, double(count - 1));
   View change = make(grad.shape);
@@ -129,11 +131,11 @@ View Workshop::pointwise(const Options& options, const View& grad, const State& 
   return change;
 }
 
-std::optional<TensorView> Workshop::find(std::size_t /*parameter*/, const char* name) {
+std::optional<TensorView> MatrixContext::find(std::size_t /*parameter*/, const char* name) {
   return pointwise_state_[name].tensor();
 }
 
-TensorView Workshop::create(std::size_t /*parameter*/, const StateSpec& spec, Device /*device*/) {
+TensorView MatrixContext::create(std::size_t /*parameter*/, const StateSpec& spec, Device /*device*/) {
   return pointwise_state_[spec.name].tensor();
 }
 

@@ -18,11 +18,11 @@ struct State {
   [[nodiscard]] const View& operator[](std::string_view name) const;
 };
 
-class Workshop final : private Allocator {
+class MatrixContext final : private Allocator {
  public:
   using Operation = LinearAlgebra::Operation;
 
-  explicit Workshop(Allocator& host) : host_(host) {}
+  explicit MatrixContext(Allocator& host) : host_(host) {}
 
   /// For the work that follows.
   void use(LinearAlgebra& algebra, Device device, int threads);

@@ -35,7 +35,7 @@ struct Ledger {
 
 /// One device's share of the optimizer: its memory, and the commands queued for it. Nothing reaches the
 /// device before `submit`, which costs one upload however many tensors there are.
-class Partition {
+class DeviceQueue {
  public:
   /// Jobs that lie together in the table.
   struct Jobs {
@@ -43,7 +43,7 @@ class Partition {
     i64 chunks, line_partials;
   };
 
-  Partition(Device device, Allocator& allocator);
+  DeviceQueue(Device device, Allocator& allocator);
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] Backend& backend() { return *backend_; }
@@ -55,7 +55,7 @@ class Partition {
   [[nodiscard]] TensorRecord& record(i32 index) { return records_[index]; }
 
   /// Queues a sweep over these records, and the folding of its sums.
-  Jobs sweep(const Variant& variant, std::span<const i32> tensors, bool line_sums);
+  Jobs sweep(const KernelKey& variant, std::span<const i32> tensors, bool line_sums);
   /// Jobs without chunks, for a stage that only needs to know the tensors.
   Jobs list(std::span<const i32> tensors);
   /// Queues a stage over `jobs`, or over the whole step if there are none.

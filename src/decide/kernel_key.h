@@ -6,7 +6,7 @@ namespace schuss {
 
 /// Everything about a sweep that is the same for all its tensors. The CPU looks its routines up by it, and
 /// CUDA compiles one kernel for each.
-struct Variant {
+struct KernelKey {
   bool measure = false;  ///< The sweep over gradients alone; `summarise` then says whether in full.
   int rule = 0, pass = 0;
   u32 reads = 0, writes = 0, summarise = 0;  ///< Planes. Those written or summarised are also read.
@@ -15,7 +15,7 @@ struct Variant {
   formats::Format grad = formats::kFp32;
   formats::Format planes[kPlanes] = {};
 
-  bool operator==(const Variant&) const = default;
+  bool operator==(const KernelKey&) const = default;
 
   /// The statistics that it gathers for each chunk.
   [[nodiscard]] SCHUSS_INLINE constexpr u32 columns() const {
@@ -35,7 +35,7 @@ struct Variant {
     return code;
   }
 
-  SCHUSS_INLINE static constexpr Variant unpack(u64 code) {
+  SCHUSS_INLINE static constexpr KernelKey unpack(u64 code) {
     u32 d[14] = {};
     for (int i = 0; i < 14; ++i) d[i] = u32(code >> (4 * (13 - i))) & 15;
     using formats::Format;

@@ -6,34 +6,35 @@
 namespace schuss {
 
 /// Which pointer of a TensorRecord a state tensor goes to.
-struct Slot {
+struct StateRole {
   enum Kind : u8 { kStep, kStarted, kNormAverage, kWords, kExtra, kLine, kOwned } kind;
   int index = 0;  ///< The plane, 0 for rows and 1 for columns, or the position among owned state.
 };
 
-struct Layout {
+struct StorageLayout {
   /// Throws Error for a type or a way of sharding that the options do not allow. The message is a predicate,
   /// to be put after the parameter's name.
-  Layout(const Settings& settings, DType dtype, const Shape& shape, const Shard* shard);
+  StorageLayout(const Settings& settings, DType dtype, const Shape& shape, const Shard* shard);
 
-  /// Calls `visit(StateSpec, Slot)` for each state tensor.
+  /// Calls `visit(StateSpec, StateRole)` for each state tensor.
   template <class Visit>
   void each_state(Visit visit) const {
-    visit(StateSpec{"step", StateSpec::scalar, DType::float32}, Slot{Slot::kStep});
+    visit(StateSpec{"step", StateSpec::scalar, DType::float32}, StateRole{StateRole::kStep});
     for (int p = 1; p < kPlanes; ++p) {
       if (((stored & ~scratch) >> p & 1) == 0) continue;
-      visit(field_spec(p), Slot{Slot::kWords, p});
-      if (is_blocked(p)) visit(scale_spec(p), Slot{Slot::kExtra, p});
+      visit(field_spec(p), StateRole{StateRole::kWords, p});
+      if (is_blocked(p)) visit(scale_spec(p), StateRole{StateRole::kExtra, p});
     }
-    for (int i = 0; factored && i < 2; ++i) visit(line_spec(i), Slot{Slot::kLine, i});
-    if (has_master()) visit(master_spec(), Slot{Slot::kExtra, 0});
+    for (int i = 0; factored && i < 2; ++i) visit(line_spec(i), StateRole{StateRole::kLine, i});
+    if (has_master()) visit(master_spec(), StateRole{StateRole::kExtra, 0});
     if (settings.record.max_grad_norm_ratio != kUnset) {
-      visit(StateSpec{"grad_norm_exp_avg", StateSpec::scalar, DType::float32}, Slot{Slot::kNormAverage});
+      visit(StateSpec{"grad_norm_exp_avg", StateSpec::scalar, DType::float32},
+            StateRole{StateRole::kNormAverage});
     }
     if (settings.matrix && settings.matrix->idle_first_call) {
-      visit(StateSpec{"started", StateSpec::scalar, DType::float32}, Slot{Slot::kStarted});
+      visit(StateSpec{"started", StateSpec::scalar, DType::float32}, StateRole{StateRole::kStarted});
     }
-    for (std::size_t i = 0; i < owned.size(); ++i) visit(owned[i], Slot{Slot::kOwned, int(i)});
+    for (std::size_t i = 0; i < owned.size(); ++i) visit(owned[i], StateRole{StateRole::kOwned, int(i)});
   }
 
   const Settings& settings;

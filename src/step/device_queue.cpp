@@ -1,4 +1,4 @@
-#include "step/partition.h"
+#include "step/device_queue.h"
 
 #include <bit>
 #include <cstring>
@@ -18,16 +18,16 @@ std::size_t append(std::vector<char>& image, std::span<const T> items) {
 
 }  // namespace
 
-Partition::Partition(Device device, Allocator& allocator)
+DeviceQueue::DeviceQueue(Device device, Allocator& allocator)
     : device_(device),
       allocator_(allocator),
       backend_(device.kind == Device::cpu ? make_cpu_backend() : make_cuda_backend(device.index)) {}
 
-void Partition::reserve(Buffer& buffer, std::size_t bytes) {
+void DeviceQueue::reserve(Buffer& buffer, std::size_t bytes) {
   if (bytes > buffer.bytes) buffer = {allocator_.scratch(bytes, device_), bytes};
 }
 
-void Partition::begin(const StepTables& tables, std::vector<TensorRecord> records) {
+void DeviceQueue::begin(const StepTables& tables, std::vector<TensorRecord> records) {
   tables_ = tables;
   records_ = std::move(records);
   jobs_.clear();
@@ -62,7 +62,7 @@ void Partition::begin(const StepTables& tables, std::vector<TensorRecord> record
   work.ids = tables.ids;
 }
 
-Partition::Jobs Partition::sweep(const Variant& variant, std::span<const i32> tensors, bool line_sums) {
+DeviceQueue::Jobs DeviceQueue::sweep(const KernelKey& variant, std::span<const i32> tensors, bool line_sums) {
   Jobs jobs = {jobs_.size(), tensors.size(), 0, 0};
   for (const i32 index : tensors) {
     const TensorRecord& t = records_[index];
@@ -98,12 +98,12 @@ Partition::Jobs Partition::sweep(const Variant& variant, std::span<const i32> te
   return jobs;
 }
 
-Partition::Jobs Partition::list(std::span<const i32> tensors) {
+DeviceQueue::Jobs DeviceQueue::list(std::span<const i32> tensors) {
   for (const i32 index : tensors) jobs_.push_back({.tensor = index});
   return {jobs_.size() - tensors.size(), tensors.size(), 0, 0};
 }
 
-Launch& Partition::stage(Stage stage, const Jobs& jobs) {
+Launch& DeviceQueue::stage(Stage stage, const Jobs& jobs) {
   first_jobs_.push_back(jobs.first);
   commands_.push_back({.stage = stage,
                        .teams = greater<i64>(1, i64(jobs.count)),
@@ -111,7 +111,7 @@ Launch& Partition::stage(Stage stage, const Jobs& jobs) {
   return commands_.back().launch;
 }
 
-void Partition::gather(Collective& ranks, void* own, i64 count) {
+void DeviceQueue::gather(Collective& ranks, void* own, i64 count) {
   submit();
   gathered_count_ = count;
   reserve(gathered_, ranks.size() * count * sizeof(double));
@@ -119,7 +119,7 @@ void Partition::gather(Collective& ranks, void* own, i64 count) {
                    {gathered_.data(), {ranks.size() * count}, DType::float64, device_});
 }
 
-void Partition::gather_sums(Collective& ranks, u32 columns, bool line_sums) {
+void DeviceQueue::gather_sums(Collective& ranks, u32 columns, bool line_sums) {
   const auto ids = i64(tables_.ids);
   const int end_column = line_sums ? column::kCount : std::bit_width(columns);
   const i64 first = lesser(std::countr_zero(columns), end_column) * ids;
@@ -127,11 +127,11 @@ void Partition::gather_sums(Collective& ranks, u32 columns, bool line_sums) {
   gathered_first_ = first;
 }
 
-void Partition::gather_totals(Collective& ranks) {
+void DeviceQueue::gather_totals(Collective& ranks) {
   gather(ranks, &workspace().report()->totals, sizeof(Totals) / sizeof(double));
 }
 
-void Partition::submit() {
+void DeviceQueue::submit() {
   if (commands_.empty()) return;
   image_.clear();
   append<StepRecord>(image_, {&tables_.step, 1});
@@ -183,24 +183,24 @@ void Partition::submit() {
   backend_->run(commands);
 }
 
-Totals Partition::totals() {
+Totals DeviceQueue::totals() {
   submit();
   Totals totals;
   backend_->download(&totals, &workspace().report()->totals, sizeof totals);
   return totals;
 }
 
-void Partition::set_totals(const Totals& totals) {
+void DeviceQueue::set_totals(const Totals& totals) {
   backend_->upload(&workspace().report()->totals, &totals, sizeof totals);
 }
 
-std::vector<TensorStep> Partition::tensor_steps() {
+std::vector<TensorStep> DeviceQueue::tensor_steps() {
   std::vector<TensorStep> steps(workspaces_[0].ids);
   backend_->download(steps.data(), workspaces_[0].tensor_steps(), std::span(steps).size_bytes());
   return steps;
 }
 
-Results Partition::results() {
+Results DeviceQueue::results() {
   const Workspace& work = workspaces_[0];
   Results r = {.groups = std::vector<GroupStep>(work.groups),
                .tensors = tensor_steps(),
@@ -211,7 +211,7 @@ Results Partition::results() {
   return r;
 }
 
-Ledger Partition::ledger() {
+Ledger DeviceQueue::ledger() {
   Ledger copy = {.counters = std::vector<Counters>(ledger_groups_)};
   backend_->download(&copy.progress, ledger_.data(), sizeof(Progress));
   backend_->download(copy.counters.data(), ledger_.data() + sizeof(Progress),
@@ -219,7 +219,7 @@ Ledger Partition::ledger() {
   return copy;
 }
 
-void Partition::set_ledger(const Ledger& ledger) {
+void DeviceQueue::set_ledger(const Ledger& ledger) {
   std::vector<char> image;
   append<Progress>(image, {&ledger.progress, 1});
   append<Counters>(image, ledger.counters);
@@ -228,7 +228,7 @@ void Partition::set_ledger(const Ledger& ledger) {
   ledger_groups_ = ledger.counters.size();
 }
 
-float* Partition::loss_scale() const {
+float* DeviceQueue::loss_scale() const {
   return &reinterpret_cast<Progress*>(ledger_.data())->loss_scale.scale;
 }
 

@@ -1,4 +1,4 @@
-#include "recipe/layout.h"
+#include "recipe/storage_layout.h"
 
 namespace schuss {
 namespace {
@@ -64,7 +64,7 @@ i64 product(const Shape& shape, std::size_t from, std::size_t to) {
 
 }  // namespace
 
-Layout::Layout(const Settings& settings, DType dtype, const Shape& shape, const Shard* shard)
+StorageLayout::StorageLayout(const Settings& settings, DType dtype, const Shape& shape, const Shard* shard)
     : settings(settings),
       shape(shape),
       whole_shape(shard != nullptr ? shard->global_shape : shape),
@@ -86,7 +86,7 @@ Layout::Layout(const Settings& settings, DType dtype, const Shape& shape, const 
 }
 
 /// Merges the dimensions into matrices, rows and columns. Only the first of a merged run may be cut.
-void Layout::place(const Shape& offset, bool by_rows) {
+void StorageLayout::place(const Shape& offset, bool by_rows) {
   const std::size_t n = shape.size();
   std::size_t last_cut = 0;
   for (std::size_t i = 1; i < n; ++i) last_cut = shape[i] != whole_shape[i] ? i : last_cut;
@@ -111,26 +111,26 @@ void Layout::place(const Shape& offset, bool by_rows) {
   first = {start(0, rows_from), start(rows_from, columns_from), start(columns_from, n)};
 }
 
-StateSpec Layout::field_spec(int plane) const {
+StateSpec StorageLayout::field_spec(int plane) const {
   const DType wide = formats[plane] == formats::kFp32 ? DType::float32 : DType::bfloat16;
   return {settings.rule->fields[plane - 1].name, StateSpec::element, is_blocked(plane) ? DType::uint8 : wide,
           shape};
 }
 
-StateSpec Layout::scale_spec(int plane) const {
+StateSpec StorageLayout::scale_spec(int plane) const {
   Shape blocks = shape;
   blocks[shape.size() - 1] = ceil_div(local.columns, formats::kBlock);
   return {settings.rule->scale_names[plane - 1].c_str(), StateSpec::block, DType::int32, blocks};
 }
 
-StateSpec Layout::line_spec(int which) const {
+StateSpec StorageLayout::line_spec(int which) const {
   Shape lines(std::span(whole_shape.begin(), whole_shape.size() - 1));
   lines[lines.size() - 1] = which == 0 ? whole.rows : whole.columns;
   return {settings.rule->lines[which], which == 0 ? StateSpec::row : StateSpec::column, DType::float32,
           lines};
 }
 
-StateSpec Layout::master_spec() const {
+StateSpec StorageLayout::master_spec() const {
   if (formats[0] >= formats::kMasterBf16) return {"master_weight", StateSpec::element, DType::float32, shape};
   return {"weight_remainder", StateSpec::element,
           formats[0] == formats::kSplit16 ? DType::int16 : DType::int8, shape};
@@ -141,7 +141,7 @@ std::vector<StateSpec> state_specs(const Options& options, DType dtype, const Sh
   const Settings settings(options);
   std::vector<StateSpec> specs;
   about(shape, [&] {
-    Layout(settings, dtype, shape, shard).each_state([&](const StateSpec& spec, Slot) {
+    StorageLayout(settings, dtype, shape, shard).each_state([&](const StateSpec& spec, StateRole) {
       specs.push_back(spec);
     });
   });
