@@ -37,7 +37,7 @@ def build(
     ranks = {"shard": keywords["shard"]} if is_process_group(keywords.get("shard")) else {}
     optimizer = Optimizer(groups, **recipe._checked.options() | ranks)
     for wrapper in inventory.replicators:
-        optimizer._ties.follow(wrapper)
+        optimizer._process_groups.follow(wrapper)
     trained = {id(param) for group in planned.groups for param in group.params}
     distinct = {id(tensor): tensor for tensor in inventory.tensors}
     optimizer._registered = [tensor if key in trained else None for key, tensor in distinct.items()]

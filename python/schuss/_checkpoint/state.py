@@ -23,14 +23,14 @@ def is_number(tensor: Tensor) -> bool:
 class Load:
     """Checks saved entries when it is made, and changes nothing before `install`."""
 
-    def __init__(self, local: StandIn, saved: Mapping[str, Any], saved_group: Group, name: str) -> None:
-        self.local, self._name = local, name
-        self._specs = {spec.name: spec for spec in local.specs()}
+    def __init__(self, stand_in: StandIn, saved: Mapping[str, Any], saved_group: Group, name: str) -> None:
+        self.stand_in, self._name = stand_in, name
+        self._specs = {spec.name: spec for spec in stand_in.specs()}
         moments = [
             key for key, spec in self._specs.items() if spec.extent == "element" and key not in MASTERS
         ]
         saved = _formats.from_bitsandbytes(saved, moments, name)
-        elsewhere = set() if local.is_owner else owned_keys(self._specs.values())
+        elsewhere = set() if stand_in.is_owner else owned_keys(self._specs.values())
         self._specs = {key: spec for key, spec in self._specs.items() if key not in elsewhere}
         self._entries = {
             key: value for key, value in saved.items() if value is not None and key not in elsewhere
@@ -106,7 +106,7 @@ class Load:
 
     def _check_master(self, spec: _engine.StateSpec) -> None:
         # A remainder means nothing beside a weight that is not bf16.
-        kinds = MASTERS if self.local.param.dtype == torch.bfloat16 else [spec.name]
+        kinds = MASTERS if self.stand_in.param.dtype == torch.bfloat16 else [spec.name]
         key = next((key for key in (spec.name, *kinds) if key in self._entries), None)
         if key is None:
             return
@@ -126,33 +126,33 @@ class Load:
 
     def install(self) -> None:
         """Copies into the live tensors where they fit, so that the state is never held twice."""
-        state = self.local.host.state
-        state[self.local.param] = self.build(state.pop(self.local.param, {}))
+        state = self.stand_in.driver.state
+        state[self.stand_in.param] = self.build(state.pop(self.stand_in.param, {}))
 
     @torch.no_grad()
     def build(self, reusable: dict[str, Any]) -> dict[str, Any]:
         """The parameter's new state. Entries that the engine does not know are the user's, and are kept."""
-        local = self.local
+        stand_in = self.stand_in
         used = {*MASTERS, *(key for keys in self._sources.values() for key in keys)}
         state = {key: value for key, value in self._entries.items() if key not in used}
         for name, keys in self._sources.items():
             names = [key for key in (name, scale_name(name)) if key in self._specs]
             for key in names:
                 old = reusable.pop(key, None)
-                state[key] = old if self._fits(old, self._specs[key]) else local.allocate(self._specs[key])
-            target = [local.unwrap(state[key]) for key in names]
+                state[key] = old if self._fits(old, self._specs[key]) else stand_in.allocate(self._specs[key])
+            target = [stand_in.unwrap(state[key]) for key in names]
             source = [self._entries[key] for key in keys]
             if name in MASTERS:
-                _formats.write_master(local.values(), source[0], target[0])
+                _formats.write_master(stand_in.values(), source[0], target[0])
                 continue
             if isinstance(source[0], BnbMoment):
                 source = [source[0].decode()]
-            _formats.write_field(local.group.get("rule", local.host.rule), name, source, target)
+            _formats.write_field(stand_in.group.get("rule", stand_in.driver.rule), name, source, target)
         return state
 
     def _fits(self, entry: Any, spec: _engine.StateSpec) -> bool:
         if not isinstance(entry, Tensor):
             return False
-        tensor = self.local.unwrap(entry)
-        wanted = (tuple(spec.shape), getattr(torch, spec.dtype), self.local.weight.device)
+        tensor = self.stand_in.unwrap(entry)
+        wanted = (tuple(spec.shape), getattr(torch, spec.dtype), self.stand_in.weight.device)
         return (tensor.shape, tensor.dtype, tensor.device) == wanted and tensor.is_contiguous()

@@ -53,14 +53,14 @@ def stamp(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def loader(
-    saved: Mapping[str, Any], live: list[Group], host: StepDriver, engine: _engine.Engine
+    saved: Mapping[str, Any], live: list[Group], driver: StepDriver, engine: _engine.Engine
 ) -> Callable[[], list[Group]]:
     """Checks a state dict with the live outline. The result replaces state and progress, and returns the new
     groups."""
     _check_version(saved)
-    saved = foreign.translate(saved, live, host.rule)
+    saved = foreign.translate(saved, live, driver.rule)
     groups = [
-        _merge(number, old, new, host.rule)
+        _merge(number, old, new, driver.rule)
         for number, (old, new) in enumerate(zip(live, saved["param_groups"], strict=True))
     ]
     loads: list[_state.Load] = []
@@ -70,14 +70,14 @@ def loader(
         for position, (param, key) in enumerate(zip(group["params"], saved_group["params"], strict=True)):
             if entries := saved["state"].get(key):
                 name = _groups.parameter_name(group, position, index + position)
-                local = host.local(param, None, group, name)
-                loads.append(_state.Load(local, _own_part(local, entries, name), saved_group, name))
+                stand_in = driver.stand_in(param, None, group, name)
+                loads.append(_state.Load(stand_in, _own_part(stand_in, entries, name), saved_group, name))
                 sources[param] = entries
         index += len(group["params"])
 
     def install() -> list[Group]:
         engine.restore(groups, _progress(saved["param_groups"], groups, engine, loads))
-        _keep_reusable(host.state, sources)
+        _keep_reusable(driver.state, sources)
         for load in loads:
             load.install()
         return groups
@@ -85,7 +85,7 @@ def loader(
     return install
 
 
-def plain(saved: Mapping[str, Any], live: list[Group], host: StepDriver) -> dict[str, Any]:
+def plain(saved: Mapping[str, Any], live: list[Group], driver: StepDriver) -> dict[str, Any]:
     """A state dict of the live groups, with fp32 state and no masters. Tensors leave the GPU one by one."""
     state, groups = {}, []
     for group, saved_group in zip(live, saved["param_groups"], strict=True):
@@ -94,9 +94,9 @@ def plain(saved: Mapping[str, Any], live: list[Group], host: StepDriver) -> dict
         for position, (param, key) in enumerate(zip(group["params"], saved_group["params"], strict=True)):
             if entries := saved["state"].get(key):
                 name = _groups.parameter_name(group, position, key)
-                local = host.local(param, None, wide, name)
-                built = _state.Load(local, _own_part(local, entries, name), saved_group, name).build({})
-                state[key] = host.with_owned(param, whole(built))
+                stand_in = driver.stand_in(param, None, wide, name)
+                built = _state.Load(stand_in, _own_part(stand_in, entries, name), saved_group, name).build({})
+                state[key] = driver.with_owned(param, whole(built))
     return {"state": state, "param_groups": groups}
 
 
@@ -139,22 +139,22 @@ def _check_version(saved: Mapping[str, Any]) -> None:
             )
 
 
-def _own_part(local: StandIn, entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    _refuse_cast_codes(local, entries, name)
-    if local.shard is None and not any(map(_is_dtensor, entries.values())):
+def _own_part(stand_in: StandIn, entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    _refuse_cast_codes(stand_in, entries, name)
+    if stand_in.shard is None and not any(map(_is_dtensor, entries.values())):
         return entries
     from schuss._checkpoint.entries import own_part
 
-    return own_part(local, entries, name)
+    return own_part(stand_in, entries, name)
 
 
-def _refuse_cast_codes(local: StandIn, entries: Mapping[str, Any], name: str) -> None:
+def _refuse_cast_codes(stand_in: StandIn, entries: Mapping[str, Any], name: str) -> None:
     """torch.distributed.checkpoint reads into the live state. It casts 8-bit codes as if they were numbers,
     and passes over their scales. What gives them away: a row of whole numbers that reach the top codes."""
-    for key, live in local.host.state.get(local.param, {}).items():
+    for key, live in stand_in.driver.state.get(stand_in.param, {}).items():
         if entries.get(key) is not live or not isinstance(live, Tensor) or not live.is_floating_point():
             continue
-        values = local.unwrap(live)
+        values = stand_in.unwrap(live)
         if values.ndim < 2 or live.numel() < 4096 or values.numel() == 0:
             continue
         row = values[(0,) * (values.ndim - 1)]

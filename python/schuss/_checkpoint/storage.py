@@ -103,7 +103,7 @@ def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
     """The model's name for each of the optimizer's parameters."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"the optimizer is a {type(optimizer).__name__}. Pass one of schuss, unwrapped.")
-    if optimizer._ties.norm is not None:
+    if optimizer._process_groups.norm is not None:
         raise ValueError(
             "after share_norm, ranks hold different tensors under the same names, which one checkpoint would "
             "mix up. Have each rank save its own state_dict()."
@@ -140,33 +140,35 @@ def _room_for_state(
 ) -> dict[str, dict[str, Any]]:
     """A matrix's owned state is read whole, and by its owner alone."""
     groups, rule = optimizer.param_groups, optimizer._rule
-    layout = optimizer._ties.layout(groups, rule)
-    members = dict(zip(names, layout.members.values(), strict=True)) if layout else {}
-    owned = {name: owned_state(m.param, groups[m.group], rule) for name, m in members.items() if m.courier}
+    plan = optimizer._process_groups.rank_plan(groups, rule)
+    parameters = dict(zip(names, plan.parameters.values(), strict=True)) if plan else {}
+    owned = {name: owned_state(m.param, groups[m.group], rule) for name, m in parameters.items() if m.courier}
     # Saved options may call for owned state that the live ones do not know of, so what is cut is named.
-    sharded = {name: _sharded_state(members[name].param, groups[members[name].group], rule) for name in owned}
+    sharded = {
+        name: _sharded_state(parameters[name].param, groups[parameters[name].group], rule) for name in owned
+    }
     state: dict[str, dict[str, Any]] = {}
     for name, key in (where[1:] for where in stored if where[0] == "state"):
-        member = members.get(name)
-        if member and not member.is_owner and key in owned[name]:
+        placed = parameters.get(name)
+        if placed and not placed.is_owner and key in owned[name]:
             continue
         scales = stored.get(("state", name, f"{key}_scale"))
-        place = member.place if member and (not owned.get(name) or key in sharded[name]) else None
-        state.setdefault(name, {})[key] = _room_for(stored["state", name, key], place, scales)
+        local_shard = placed.local_shard if placed and (not owned.get(name) or key in sharded[name]) else None
+        state.setdefault(name, {})[key] = _room_for(stored["state", name, key], local_shard, scales)
     return state
 
 
-def _room_for(stored: Any, place: LocalShard | None, scales: Any) -> Tensor | None:
+def _room_for(stored: Any, local_shard: LocalShard | None, scales: Any) -> Tensor | None:
     """Only this rank's part, unless 8-bit rows are cut: their blocks may have to be decoded whole."""
     if not isinstance(stored, TensorStorageMetadata):
         return None
     dtype, shape = stored.properties.dtype, stored.size
-    if place is None or len(shape) != len(place.whole) or shape[:-1] != place.whole[:-1]:
+    if local_shard is None or len(shape) != len(local_shard.whole) or shape[:-1] != local_shard.whole[:-1]:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    if place.column_parts > 1 and (scales is not None or shape != place.whole):
+    if local_shard.column_parts > 1 and (scales is not None or shape != local_shard.whole):
         return torch.empty(shape, dtype=dtype, device="cpu")
-    part = place.cut(torch.empty(shape, dtype=dtype, device="meta"))
-    return place.wrap(torch.empty_like(part, device="cpu", memory_format=torch.contiguous_format))
+    part = local_shard.cut(torch.empty(shape, dtype=dtype, device="meta"))
+    return local_shard.wrap(torch.empty_like(part, device="cpu", memory_format=torch.contiguous_format))
 
 
 def _saves(folder: Path) -> dict[int, Path]:

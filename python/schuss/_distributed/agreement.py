@@ -29,22 +29,22 @@ def _matrix_options(group: Group, rule: str) -> list[str]:
     return sorted(key for key in map(str, group) if key not in free and _engine.is_option(rule, key))
 
 
-def _parameters(layout: RankPlan, groups: list[Group], rule: str, axis: Axis) -> list[str]:
+def _parameters(plan: RankPlan, groups: list[Group], rule: str, axis: Axis) -> list[str]:
     lines, owners = [], []
-    for member in layout.members.values():
-        param, group = member.param, groups[member.group]
-        if axis not in member.spans:
+    for placed in plan.parameters.values():
+        param, group = placed.param, groups[placed.group]
+        if axis not in placed.spans:
             lines.append("a parameter that they do not share")
             continue
         formats = "".join(f", {key}={group[key]!r}" for key in _FORMATS if key in group)
-        placed = f"placed {member.place.placements}" if member.place else "copied"
+        where = f"placed {placed.local_shard.placements}" if placed.local_shard else "copied"
         lines.append(
-            f"{member.name} ({'trainable' if param.requires_grad else 'frozen'} {dtype_name(param)} of shape "
-            f"{tuple(param.shape)}, {placed}, {group.get('rule', rule)}{formats})"
+            f"{placed.name} ({'trainable' if param.requires_grad else 'frozen'} {dtype_name(param)} of shape "
+            f"{tuple(param.shape)}, {where}, {group.get('rule', rule)}{formats})"
         )
-        if member.courier:
-            lines += [f"{key}={group[key]!r} for {member.name}" for key in _matrix_options(group, rule)]
-            owners.append(f"its rank {member.owner} as the owner of {member.name}")
+        if placed.courier:
+            lines += [f"{key}={group[key]!r} for {placed.name}" for key in _matrix_options(group, rule)]
+            owners.append(f"its rank {placed.owner} as the owner of {placed.name}")
     return lines + owners
 
 
@@ -56,18 +56,16 @@ def _difference(lines: list[str], axis: Axis) -> str | None:
     told = axis.exchange(lines if axis.rank in (0, other) else None)
     pairs = zip_longest(told[0], told[other], fillvalue="no further parameter")
     first, second = next(pair for pair in pairs if pair[0] != pair[1])
-    return f"rank {axis.members[0]} has {first} where rank {axis.members[other]} has {second}"
+    return f"rank {axis.ranks[0]} has {first} where rank {axis.ranks[other]} has {second}"
 
 
-def check(layout: RankPlan, groups: list[Group], rule: str) -> None:
+def check(plan: RankPlan, groups: list[Group], rule: str) -> None:
     """Raises on every rank or on none."""
     options = _options(groups)
     found = [
-        _difference(
-            options + ([] if axis is layout.stages else _parameters(layout, groups, rule, axis)), axis
-        )
-        for axis in layout.everyone
+        _difference(options + ([] if axis is plan.stages else _parameters(plan, groups, rule, axis)), axis)
+        for axis in plan.everyone
     ]
-    problem = first_problem(next(filter(None, found), None), layout.everyone if len(found) > 1 else ())
+    problem = first_problem(next(filter(None, found), None), plan.everyone if len(found) > 1 else ())
     if problem:
         raise ValueError(f"the ranks disagree: {problem}. Build the same model and optimizer on each.")

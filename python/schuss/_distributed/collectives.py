@@ -23,7 +23,7 @@ class Axis:
         self.group = group
         self.size = dist.get_world_size(group)
         self.rank = dist.get_rank(group)
-        self.members = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
+        self.ranks = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
         self._carries = dist.BackendConfig(dist.get_backend_config(group)).get_device_backend_map()
 
     def carrier(self, tensor: Tensor) -> Tensor:

@@ -28,9 +28,9 @@ Lots = list[list[Tensor]]  # for each rank along an axis
 class _Route:
     """A part is known by its holder's point, with 0 for the dimensions along which ranks have copies."""
 
-    def __init__(self, owner: Point, place: LocalShard | None) -> None:
-        self.owner, self._place = owner, place
-        self.cuts = place.cuts if place else {}
+    def __init__(self, owner: Point, local_shard: LocalShard | None) -> None:
+        self.owner, self._local_shard = owner, local_shard
+        self.cuts = local_shard.cuts if local_shard else {}
         self._boxes: dict[Point, tuple[slice, ...]] = {}
 
     def part_at(self, point: Point) -> Point:
@@ -38,7 +38,7 @@ class _Route:
 
     def box(self, part: Point) -> tuple[slice, ...]:
         if part not in self._boxes:
-            self._boxes[part] = self._place.box_at(part) if self._place else ()
+            self._boxes[part] = self._local_shard.box_at(part) if self._local_shard else ()
         return self._boxes[part]
 
 
@@ -119,9 +119,9 @@ class MeshCourier:
         self.size = math.prod(axis.size for axis in axes)
         self.rank = self._points.index(self._here)
 
-    def add(self, parameter: int, owner: int, place: LocalShard | None) -> None:
-        """Without a `place`, every rank has the whole."""
-        self._routes[parameter] = _Route(self._points[owner], place)
+    def add(self, parameter: int, owner: int, local_shard: LocalShard | None) -> None:
+        """Without a `local_shard`, every rank has the whole."""
+        self._routes[parameter] = _Route(self._points[owner], local_shard)
 
     def gather(self, parcels: list[Parcel]) -> None:
         # Of several copies, only the owner's travels.

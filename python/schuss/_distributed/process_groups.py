@@ -57,19 +57,19 @@ class ProcessGroups:
             and not owned_state(param, group, rule)
         )
 
-    def host(self, groups: list[Group], state: State, rule: str) -> StepDriver | None:
+    def driver(self, groups: list[Group], state: State, rule: str) -> StepDriver | None:
         """None if this rank can step by itself, as under DDP."""
-        layout = self.layout(groups, rule)
-        if layout is None:
+        plan = self.rank_plan(groups, rule)
+        if plan is None:
             return None
         from schuss._distributed.driver import ShardedDriver
 
-        return ShardedDriver(state, rule, groups, layout)
+        return ShardedDriver(state, rule, groups, plan)
 
-    def layout(self, groups: list[Group], rule: str) -> RankPlan | None:
+    def rank_plan(self, groups: list[Group], rule: str) -> RankPlan | None:
         if not is_distributed():
             return None
-        # A layout holds on to its parameters, so their ids cannot come to mean others.
+        # A plan holds on to its parameters, so their ids cannot come to mean others.
         signature = [
             ([g.get(key) for key in _LAID_OUT], [(id(p), type(p), p.requires_grad) for p in g["params"]])
             for g in groups

@@ -107,7 +107,7 @@ class PlacedParameter:
     name: str
     group: int
     seen: tuple[torch.dtype, torch.device]
-    place: LocalShard | None = None
+    local_shard: LocalShard | None = None
     spans: Sequence[Axis] = ()  # the dimensions of its mesh
     sharers: Axis | None = None  # under ZeRO-1, the ranks that share its update
     courier: MeshCourier | None = None  # under a matrix rule
@@ -120,119 +120,125 @@ class PlacedParameter:
         return self.courier is None or self.owner == self.courier.rank
 
     def is_cut_by(self, axis: Axis) -> bool:
-        return self.place is not None and any(self.spans[dim] is axis for dim in self.place.cuts)
+        return self.local_shard is not None and any(self.spans[dim] is axis for dim in self.local_shard.cuts)
 
 
 class RankPlan:
     """Made without a word to any other rank, and kept while the parameters stay the same."""
 
-    def __init__(self, groups: list[Group], ties: ProcessGroups, rule: str) -> None:
+    def __init__(self, groups: list[Group], process_groups: ProcessGroups, rule: str) -> None:
         self.agreed = False
         self._axes: dict[tuple[int, ...], Axis] = {}
         self._axis_of_group: dict[ProcessGroup | None, Axis] = {}
         self._meshes: dict[tuple[Axis, str], DeviceMesh] = {}
-        self.members: dict[int, PlacedParameter] = {}
+        self.parameters: dict[int, PlacedParameter] = {}
         for number, group in enumerate(groups):
             for position, param in enumerate(group["params"]):
-                name = _groups.parameter_name(group, position, len(self.members))
-                member = self.members[id(param)] = PlacedParameter(
+                name = _groups.parameter_name(group, position, len(self.parameters))
+                placed = self.parameters[id(param)] = PlacedParameter(
                     param, name, number, (param.dtype, param.device)
                 )
                 if isinstance(param, DTensor):
-                    self._follow(member, param, group)
+                    self._follow(placed, param, group)
                 elif group.get("shard"):
-                    self._split(member, self._axis(ties.shard.get(number, ties.shard.get(None))))
-                elif ties.shares_work(param, group, rule):
-                    member.spans = [self._axis(ties.replicas[param])]
-        self._find_owners(groups, ties, rule)
+                    self._split(
+                        placed, self._axis(process_groups.shard.get(number, process_groups.shard.get(None)))
+                    )
+                elif process_groups.shares_work(param, group, rule):
+                    placed.spans = [self._axis(process_groups.replicas[param])]
+        self._find_owners(groups, process_groups, rule)
 
         # In an order on which ranks agree even if their parameters do not: nearest neighbours first.
-        self.spans = sorted(self._axes.values(), key=lambda a: (a.members[-1] - a.members[0], a.size))
-        self.axes = [a for a in self.spans if any(m.is_cut_by(a) for m in self.members.values())]
-        for member in self.members.values():
-            member.sharded_over = sum(member.is_cut_by(axis) << bit for bit, axis in enumerate(self.axes))
-        self.stages = None if ties.norm is None else Axis(ties.norm)
+        self.spans = sorted(self._axes.values(), key=lambda a: (a.ranks[-1] - a.ranks[0], a.size))
+        self.axes = [a for a in self.spans if any(m.is_cut_by(a) for m in self.parameters.values())]
+        for placed in self.parameters.values():
+            placed.sharded_over = sum(placed.is_cut_by(axis) << bit for bit, axis in enumerate(self.axes))
+        self.stages = None if process_groups.norm is None else Axis(process_groups.norm)
         self.norm_group: Ranks | None = self.stages or self._replicas()
         if self.stages is not None:
-            self._count_once(self.stages, ties)
+            self._count_once(self.stages, process_groups)
         self.everyone = [*self.spans, *([self.stages] if self.stages else [])]
 
     def is_stale(self) -> bool:
-        return any(m.seen != (m.param.dtype, m.param.device) for m in self.members.values())
+        return any(m.seen != (m.param.dtype, m.param.device) for m in self.parameters.values())
 
     def _axis(self, group: ProcessGroup | None) -> Axis:
         if group not in self._axis_of_group:
             axis = Axis(group)
-            self._axis_of_group[group] = self._axes.setdefault(axis.members, axis)
+            self._axis_of_group[group] = self._axes.setdefault(axis.ranks, axis)
         return self._axis_of_group[group]
 
-    def _follow(self, member: PlacedParameter, param: DTensor, group: Group) -> None:
+    def _follow(self, placed: PlacedParameter, param: DTensor, group: Group) -> None:
         if group.get("shard"):
             raise ValueError(
-                f"{member.name} is a DTensor, whose state is placed like itself. Leave 'shard' out, and "
+                f"{placed.name} is a DTensor, whose state is placed like itself. Leave 'shard' out, and "
                 "use fully_shard to divide it among data-parallel ranks."
             )
         mesh = param.device_mesh
         if mesh.get_coordinate() is None or any(placement.is_partial() for placement in param.placements):
             raise ValueError(
-                f"{member.name} is a DTensor of which this rank holds no values, or only a summand. "
+                f"{placed.name} is a DTensor of which this rank holds no values, or only a summand. "
                 "Shard or replicate it, and give each rank's optimizer only the parameters of its own mesh."
             )
-        member.place = LocalShard.of(param.shape, mesh, param.placements)
-        member.spans = [self._axis(mesh.get_group(dim)) for dim in range(mesh.ndim)]
+        placed.local_shard = LocalShard.of(param.shape, mesh, param.placements)
+        placed.spans = [self._axis(mesh.get_group(dim)) for dim in range(mesh.ndim)]
 
-    def _split(self, member: PlacedParameter, sharers: Axis) -> None:
-        param = member.param
+    def _split(self, placed: PlacedParameter, sharers: Axis) -> None:
+        param = placed.param
         key = (sharers, param.device.type)
         if key not in self._meshes:
             group = sharers.group or torch.distributed.group.WORLD
             self._meshes[key] = DeviceMesh.from_group(group, param.device.type)  # type: ignore[arg-type]
         placement = Shard(_dim_to_cut(param.shape, sharers.size)) if param.ndim else Replicate()
-        member.place = LocalShard.of(param.shape, self._meshes[key], [placement])
-        member.spans, member.sharers = [sharers], sharers
+        placed.local_shard = LocalShard.of(param.shape, self._meshes[key], [placement])
+        placed.spans, placed.sharers = [sharers], sharers
 
-    def _find_owners(self, groups: list[Group], ties: ProcessGroups, rule: str) -> None:
+    def _find_owners(self, groups: list[Group], process_groups: ProcessGroups, rule: str) -> None:
         is_matrix = [_engine.is_matrix_rule(group, rule) for group in groups]
-        shared = {i: m for i, m in enumerate(self.members.values()) if m.spans and is_matrix[m.group]}
+        shared = {i: m for i, m in enumerate(self.parameters.values()) if m.spans and is_matrix[m.group]}
         matrices = (
             owners.Matrix(
-                member.param,
-                team=tuple(axis.members for axis in member.spans),
-                work=_engine.matrix_work(groups[member.group], rule, member.param.shape),
-                keeps_state=bool(owners.owned_state(member.param, groups[member.group], rule)),
-                turn=max(0, member.group + 1 - ties.first_groups),
+                placed.param,
+                team=tuple(axis.ranks for axis in placed.spans),
+                work=_engine.matrix_work(groups[placed.group], rule, placed.param.shape),
+                keeps_state=bool(owners.owned_state(placed.param, groups[placed.group], rule)),
+                turn=max(0, placed.group + 1 - process_groups.first_groups),
             )
-            for member in shared.values()
+            for placed in shared.values()
         )
-        ties.deeds = owners.assign(matrices, ties.deeds)
+        process_groups.deeds = owners.assign(matrices, process_groups.deeds)
         couriers = {spans: MeshCourier(spans) for spans in {tuple(m.spans) for m in shared.values()}}
-        for number, member in shared.items():
-            member.courier, member.owner = couriers[tuple(member.spans)], ties.deeds[member.param].owner
-            member.courier.add(number, member.owner, member.place)
+        for number, placed in shared.items():
+            placed.courier, placed.owner = (
+                couriers[tuple(placed.spans)],
+                process_groups.deeds[placed.param].owner,
+            )
+            placed.courier.add(number, placed.owner, placed.local_shard)
 
     def _replicas(self) -> Replicas | None:
-        trainable = [m for m in self.members.values() if m.param.requires_grad]
+        trainable = [m for m in self.parameters.values() if m.param.requires_grad]
         axes = [axis for axis in self.spans if not all(m.is_cut_by(axis) for m in trainable)]
         return Replicas(axes) if axes else None
 
-    def _count_once(self, stages: Axis, ties: ProcessGroups) -> None:
+    def _count_once(self, stages: Axis, process_groups: ProcessGroups) -> None:
         """Of the ranks in the norm group that come to the same sum for a tensor, the first counts it."""
         tensor, expert = (
-            None if g is None else Axis(g) for g in (ties.tensor_parallel, ties.expert_parallel)
+            None if g is None else Axis(g)
+            for g in (process_groups.tensor_parallel, process_groups.expert_parallel)
         )
-        inside = {axis for axis in self.spans if set(axis.members) <= set(stages.members)}
-        for member in self.members.values():
-            param = member.param
+        inside = {axis for axis in self.spans if set(axis.ranks) <= set(stages.ranks)}
+        for placed in self.parameters.values():
+            param = placed.param
             is_slice, is_expert = getattr(param, "tensor_model_parallel", False), _is_expert(param)
-            spans = member.spans or (() if is_slice or is_expert else self.spans)
+            spans = placed.spans or (() if is_slice or is_expert else self.spans)
             copies = [axis for axis in spans if axis in inside]
             copies += [tensor] if tensor and not is_slice else []
             copies += [expert] if expert and not is_expert else []
-            member.counted = not getattr(param, "shared", False) and all(axis.rank == 0 for axis in copies)
+            placed.counted = not getattr(param, "shared", False) and all(axis.rank == 0 for axis in copies)
             for axis, differs in ((tensor, is_slice), (expert, is_expert)):
-                sharers = member.sharers.members if member.sharers else ()
-                if differs and axis and len({*axis.members} & {*sharers}) > 1:
+                sharers = placed.sharers.ranks if placed.sharers else ()
+                if differs and axis and len({*axis.ranks} & {*sharers}) > 1:
                     raise ValueError(
-                        f"{member.name} differs between the ranks over which 'shard' would split it. Give "
+                        f"{placed.name} differs between the ranks over which 'shard' would split it. Give "
                         "its group, as 'shard', the process group of the ranks with copies of it."
                     )

@@ -82,8 +82,8 @@ class StandIn:
     courier: Courier | None = None
     owner = 0
 
-    def __init__(self, host: "StepDriver", param: Tensor, grad: Tensor | None, group: Group) -> None:
-        self.host, self.param, self.group = host, param, group
+    def __init__(self, driver: "StepDriver", param: Tensor, grad: Tensor | None, group: Group) -> None:
+        self.driver, self.param, self.group = driver, param, group
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._found: dict[str, Tensor] = {}
         self._order: list[int] | None = None
@@ -108,7 +108,7 @@ class StandIn:
 
     def specs(self) -> list[_engine.StateSpec]:
         shape = self.part(self.param).shape
-        return _engine.state_specs(self.group, self.host.rule, dtype_name(self.param), shape, self.shard)
+        return _engine.state_specs(self.group, self.driver.rule, dtype_name(self.param), shape, self.shard)
 
     def allocate(self, spec: _engine.StateSpec) -> Tensor:
         """Zeros for a state entry, in the form in which `optimizer.state` holds it."""
@@ -122,9 +122,9 @@ class StandIn:
         return entry
 
     def find(self, name: str) -> Any:
-        entry = self.host.state.get(self.param, {}).get(name)
+        entry = self.driver.state.get(self.param, {}).get(name)
         if name == "step" and entry is not None and getattr(entry, "device", None) != self.weight.device:
-            entry = self.host.adopt(self.param, name, self.weight.device)
+            entry = self.driver.adopt(self.param, name, self.weight.device)
         if not isinstance(entry, Tensor):
             return entry
         if name not in self._found:
@@ -132,7 +132,7 @@ class StandIn:
         return self._found[name]
 
     def create(self, spec: _engine.StateSpec) -> Any:
-        self.host.state[self.param][spec.name] = self.allocate(spec)
+        self.driver.state[self.param][spec.name] = self.allocate(spec)
         return self.find(spec.name)
 
     def commit(self) -> None:
@@ -141,7 +141,7 @@ class StandIn:
 
     def _is_elementwise(self) -> bool:
         by_element = all(spec.extent in ("element", "scalar") for spec in self.specs())
-        return by_element and not _engine.is_matrix_rule(self.group, self.host.rule)
+        return by_element and not _engine.is_matrix_rule(self.group, self.driver.rule)
 
     def _ordered(self, tensor: Tensor) -> Tensor:
         return tensor.permute(self._order) if self._order and tensor.ndim == len(self._order) else tensor
@@ -163,7 +163,7 @@ class StepDriver:
 
     def __init__(self, state: State, rule: str) -> None:
         self.state, self.rule = state, rule
-        self.locals: list[StandIn] = []
+        self.stand_ins: list[StandIn] = []
 
     def prepare(self, needs_grad: bool) -> None:
         """What has to happen before a step can begin."""
@@ -171,15 +171,15 @@ class StepDriver:
     def only_zeros(self, grads: Sequence[Tensor]) -> bool:
         return bool(grads) and not any(grad.is_sparse or grad.any() for grad in grads)
 
-    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
+    def stand_in(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
         check_parameter(param, grad, name)
         return StandIn(self, param, grad, group)
 
     def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn | None:
         if grad is None and param not in self.state:
             return None
-        self.locals.append(self.local(param, grad, group, name))
-        return self.locals[-1]
+        self.stand_ins.append(self.stand_in(param, grad, group, name))
+        return self.stand_ins[-1]
 
     def with_owned(self, param: Tensor, entries: dict[str, Any]) -> dict[str, Any]:
         """A copy of a parameter's state, completed by what another rank keeps as its owner."""
@@ -208,5 +208,5 @@ class StepDriver:
             engine.finish()
         finally:
             # A signal's handler may raise as the engine returns, and must not part the copies from the rest.
-            for local in self.locals:
-                local.commit()
+            for stand_in in self.stand_ins:
+                stand_in.commit()

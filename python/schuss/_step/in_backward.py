@@ -67,17 +67,17 @@ def claim(optimizer: "Optimizer") -> None:
 def _on_gradient(param: Tensor) -> None:
     reference, (number, position) = _claims[param]
     optimizer: Optimizer | None = reference()
-    if optimizer is None or param.grad is None or optimizer._parts.accumulating:
+    if optimizer is None or param.grad is None or optimizer._hooks.accumulating:
         return
     groups = optimizer.param_groups
     # If the groups have been edited since, the parameter is left to `step`.
     listed = groups[number]["params"][position : position + 1] if number < len(groups) else ()
     if any(other is param for other in listed) and groups[number].get("in_backward"):
         with _engine.Uninterrupted():
-            optimizer._parts.update(optimizer, [(number, position)])
+            optimizer._hooks.update(optimizer, [(number, position)])
 
 
-class Parts:
+class GradientHooks:
     """The step in progress. Its first part moves the schedules, and `Optimizer.step` ends it."""
 
     def __init__(self) -> None:
@@ -85,12 +85,12 @@ class Parts:
         self.updated: set[ParameterIndex] = set()
 
     def update(
-        self, optimizer: "Optimizer", places: list[ParameterIndex], loss: Tensor | None = None
+        self, optimizer: "Optimizer", indices: list[ParameterIndex], loss: Tensor | None = None
     ) -> None:
         groups = optimizer.param_groups
         if not self.updated:
             _check_alone()
-        for number, position in self.updated.intersection(places):
+        for number, position in self.updated.intersection(indices):
             index = sum(len(group["params"]) for group in groups[:number]) + position
             name = _groups.parameter_name(groups[number], position, index)
             raise RuntimeError(
@@ -99,9 +99,9 @@ class Parts:
                 "`with optimizer.accumulating():`. If checkpointed blocks share the parameter, pass "
                 "use_reentrant=False."
             )
-        optimizer._run("step", loss=loss, part=_NEXT_PART if self.updated else _FIRST_PART, only=places)
-        self.updated.update(places)
-        for number, position in places:
+        optimizer._run("step", loss=loss, part=_NEXT_PART if self.updated else _FIRST_PART, only=indices)
+        self.updated.update(indices)
+        for number, position in indices:
             if groups[number].get("in_backward"):
                 groups[number]["params"][position].grad = None
 

@@ -75,14 +75,14 @@ class Link:
 class Staged(StandIn):
     """The stand-ins come from torch's cache of pinned memory, and are empty until they are fetched."""
 
-    def __init__(self, host: StepDriver, param: Tensor, grad: Tensor | None, group: Group) -> None:
+    def __init__(self, driver: StepDriver, param: Tensor, grad: Tensor | None, group: Group) -> None:
         self._pinned = param.is_cuda
-        self._stand_ins = {id(t): self._empty(t.shape, t.dtype) for t in (param, grad) if t is not None}
-        super().__init__(host, param, grad, group)
+        self._copies_on_host = {id(t): self._empty(t.shape, t.dtype) for t in (param, grad) if t is not None}
+        super().__init__(driver, param, grad, group)
         self.remote_grad = None if grad is None else grad.detach()
 
     def part(self, tensor: Tensor) -> Tensor:
-        return self._stand_ins[id(tensor)]
+        return self._copies_on_host[id(tensor)]
 
     def values(self) -> Tensor:
         return self.param.detach()
@@ -91,7 +91,7 @@ class Staged(StandIn):
         return self._empty(spec.shape, getattr(torch, spec.dtype)).zero_()
 
     def find(self, name: str) -> Any:
-        state = self.host.state.get(self.param, {})
+        state = self.driver.state.get(self.param, {})
         entry = state.get(name)
         # Some frameworks move all state to its parameter's device.
         if isinstance(entry, Tensor) and entry.is_cuda:
@@ -105,20 +105,20 @@ class Staged(StandIn):
 @dataclass
 class _Bucket:
     link: Link
-    members: dict[int, Staged] = field(default_factory=dict)  # by the engine's id
+    staged: dict[int, Staged] = field(default_factory=dict)  # by the engine's id
     size: int = 0
 
     def fetch_gradients(self) -> Callable[[], None]:
-        pairs = ((local.grad, local.remote_grad) for local in self.members.values())
+        pairs = ((stand_in.grad, stand_in.remote_grad) for stand_in in self.staged.values())
         return self.link.fetch(
             [(own, remote) for own, remote in pairs if own is not None and remote is not None]
         )
 
     def fetch_weights(self) -> Callable[[], None]:
-        return self.link.fetch([(local.weight, local.values()) for local in self.members.values()])
+        return self.link.fetch([(stand_in.weight, stand_in.values()) for stand_in in self.staged.values()])
 
     def send_weights(self) -> None:
-        self.link.send([(local.values(), local.weight) for local in self.members.values()])
+        self.link.send([(stand_in.values(), stand_in.weight) for stand_in in self.staged.values()])
 
 
 class OffloadDriver(StepDriver):
@@ -129,9 +129,9 @@ class OffloadDriver(StepDriver):
         self._groups = groups
         self._owners: dict[int, str] = {}  # by address
 
-    def local(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
+    def stand_in(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
         if not (group.get("offload") and is_remote(param)):
-            return super().local(param, grad, group, name)
+            return super().stand_in(param, grad, group, name)
         check_parameter(param, grad, name)
         # The engine refuses this too, but sees only the stand-ins.
         owner = self._owners.setdefault(param.data_ptr(), name) if param.numel() else name
@@ -142,11 +142,11 @@ class OffloadDriver(StepDriver):
         return Staged(self, param, grad, group)
 
     def run(self, engine: _engine.Engine) -> None:
-        staged = [local for local in self.locals if isinstance(local, Staged)]
+        staged = [stand_in for stand_in in self.stand_ins if isinstance(stand_in, Staged)]
         # An operation such as `eval` takes no gradients. In a step, a parameter without one is left alone.
-        if any(local.grad is not None for local in self.locals):
-            staged = [local for local in staged if local.grad is not None]
-        links = {device: Link(device) for device in {local.param.device for local in staged}}
+        if any(stand_in.grad is not None for stand_in in self.stand_ins):
+            staged = [stand_in for stand_in in staged if stand_in.grad is not None]
+        links = {device: Link(device) for device in {stand_in.param.device for stand_in in staged}}
         try:
             self._pipeline(engine, self._buckets(staged, links))
         finally:
@@ -156,12 +156,12 @@ class OffloadDriver(StepDriver):
     def _buckets(self, staged: list[Staged], links: dict[torch.device, Link]) -> list[_Bucket]:
         ids = {id(p): i for i, p in enumerate(p for group in self._groups for p in group["params"])}
         buckets: list[_Bucket] = []
-        for local in staged:
-            link = links[local.param.device]
+        for stand_in in staged:
+            link = links[stand_in.param.device]
             if not buckets or buckets[-1].link is not link or buckets[-1].size >= BUCKET_BYTES:
                 buckets.append(_Bucket(link))
-            buckets[-1].members[ids[id(local.param)]] = local
-            buckets[-1].size += local.weight.nbytes
+            buckets[-1].staged[ids[id(stand_in.param)]] = stand_in
+            buckets[-1].size += stand_in.weight.nbytes
         return buckets
 
     def _pipeline(self, engine: _engine.Engine, buckets: list[_Bucket]) -> None:
@@ -174,9 +174,9 @@ class OffloadDriver(StepDriver):
             weights.append(bucket.fetch_weights())
         for bucket, wait in zip(buckets, gradients, strict=False):
             wait()
-            engine.measure(list(bucket.members))
+            engine.measure(list(bucket.staged))
         for bucket, wait in zip(buckets, weights, strict=True):
             wait()
-            engine.update(list(bucket.members))
+            engine.update(list(bucket.staged))
             bucket.send_weights()
         super().run(engine)

@@ -60,14 +60,14 @@ class Optimizer(torch.optim.Optimizer):
         self._rule = rule
         self._engine = _engine.Engine(rule)
         self._warned_of_scheduler = False
-        self._ties = ProcessGroups()
-        self._ties.take(defaults, None)
+        self._process_groups = ProcessGroups()
+        self._process_groups.take(defaults, None)
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
-        self._ties.first_groups = len(self.param_groups)
+        self._process_groups.first_groups = len(self.param_groups)
         self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._all_groups = self.param_groups  # ZeRO shows one at a time
-        self._parts = in_backward.Parts()
+        self._hooks = in_backward.GradientHooks()
         in_backward.claim(self)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -84,7 +84,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"group {len(self.param_groups)}: {error}") from None
         foreign = self.defaults.keys() - group.keys()
         param_group.update(group)
-        self._ties.take(param_group, len(self.param_groups))
+        self._process_groups.take(param_group, len(self.param_groups))
         super().add_param_group(param_group)
         for key in foreign:
             del param_group[key]
@@ -97,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         self._was_given_parameters &= deepspeed_checks.are_parameters(param_group)
-        if hasattr(self, "_parts"):  # or else a later group may yet fail the constructor
+        if hasattr(self, "_hooks"):  # or else a later group may yet fail the constructor
             in_backward.claim(self)
 
     @torch.compiler.disable
@@ -138,8 +138,8 @@ class Optimizer(torch.optim.Optimizer):
             loss = loss.detach()
         elif loss is not None:
             loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
-        if self._parts.updated or in_backward.wanted(self.param_groups):
-            self._parts.finish(self, loss)
+        if self._hooks.updated or in_backward.wanted(self.param_groups):
+            self._hooks.finish(self, loss)
         else:
             self._run("step", loss=None if loss is None else mean_loss(loss), tokens=tokens)
         self._warn_of_two_schedules()
@@ -175,15 +175,15 @@ class Optimizer(torch.optim.Optimizer):
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Backward passes in this block only add to the gradients, even with `in_backward`."""
-        before, self._parts.accumulating = self._parts.accumulating, True
+        before, self._hooks.accumulating = self._hooks.accumulating, True
         try:
             yield
         finally:
-            self._parts.accumulating = before
+            self._hooks.accumulating = before
 
     def plain_state_dict(self) -> dict[str, Any]:
         """A copy on the CPU of the state as torch keeps it: in fp32, and without master weights."""
-        return state_dicts.plain(self.state_dict(), self.param_groups, self._host())
+        return state_dicts.plain(self.state_dict(), self.param_groups, self._driver())
 
     def state_dict(self) -> dict[str, Any]:
         state_dicts.write_progress(self._engine, self.param_groups)
@@ -192,10 +192,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def full_state_dict(self) -> dict[str, Any]:
         """The state dict with whole tensors on the CPU, however it is sharded. Every rank calls it."""
-        saved, host = self.state_dict(), self._host()
+        saved, driver = self.state_dict(), self._driver()
         params = [param for group in self.param_groups for param in group["params"]]
         state = sorted(saved["state"].items())
-        whole = {key: host.with_owned(params[key], state_dicts.whole(entries)) for key, entries in state}
+        whole = {key: driver.with_owned(params[key], state_dicts.whole(entries)) for key, entries in state}
         return {**saved, "state": whole}
 
     def share_norm(
@@ -214,7 +214,7 @@ class Optimizer(torch.optim.Optimizer):
             tensor_parallel: Its first rank counts the parameters that are not `tensor_model_parallel`.
             expert_parallel: Its first rank counts the parameters whose `allreduce` is not False.
         """
-        self._ties = self._ties.with_norm(group, tensor_parallel, expert_parallel)
+        self._process_groups = self._process_groups.with_norm(group, tensor_parallel, expert_parallel)
 
     @torch.compiler.disable
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -229,37 +229,39 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = before(self, state_dict) or state_dict
         registered = () if self._holds_copies() else self._registered
         state_dict = match_parameters.regroup(state_dict, self.param_groups, names, registered)
-        return state_dicts.loader(state_dict, self.param_groups, self._host(), self._engine)
+        return state_dicts.loader(state_dict, self.param_groups, self._driver(), self._engine)
 
     def _load(self, install: Callable[[], list[Group]]) -> None:
         with _engine.Uninterrupted():
             self.param_groups = self._all_groups = install()
-            self._parts.updated.clear()
+            self._hooks.updated.clear()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
         progress = self._engine.progress(self.param_groups)
-        own = {"_rule": self._rule, "_ties": self._ties.fresh(), "_registered": self._registered}
+        own = {"_rule": self._rule, "_ties": self._process_groups.fresh(), "_registered": self._registered}
         own |= {"_was_given_parameters": self._was_given_parameters, "_all_groups": self.param_groups}
         return {**super().__getstate__(), **own, "_progress": progress}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         progress = state.pop("_progress", None)
+        if "_ties" in state:  # its name in pickles
+            state["_process_groups"] = state.pop("_ties")
         super().__setstate__(state)
         if progress is not None:
             self._engine = _engine.Engine(self._rule)
             self._engine.restore(self.param_groups, progress)
             self._warned_of_scheduler = False
-            self._parts = in_backward.Parts()
+            self._hooks = in_backward.GradientHooks()
             in_backward.claim(self)
 
     def _holds_copies(self) -> bool:
         return self._was_given_parameters and deepspeed_checks.are_copies(self.param_groups)
 
-    def _host(self) -> StepDriver:
-        if sharded := self._ties.host(self.param_groups, self.state, self._rule):
+    def _driver(self) -> StepDriver:
+        if sharded := self._process_groups.driver(self.param_groups, self.state, self._rule):
             return sharded
         if offload.wanted(self.param_groups):
             return offload.OffloadDriver(self.state, self._rule, self.param_groups)
@@ -275,18 +277,27 @@ class Optimizer(torch.optim.Optimizer):
         part: int = 0,
         only: list[in_backward.ParameterIndex] | None = None,
     ) -> None:
-        host = self._host()
-        host.prepare(needs_grad)
+        driver = self._driver()
+        driver.prepare(needs_grad)
         threads = torch.get_num_threads()
         if threads > 1:
             _keep_forks_to_one_thread()
         try:
             params = self._engine.begin(
-                self.param_groups, self.state, host, operation, needs_grad, threads, loss, tokens, part, only
+                self.param_groups,
+                self.state,
+                driver,
+                operation,
+                needs_grad,
+                threads,
+                loss,
+                tokens,
+                part,
+                only,
             )
             # So that autograd notices a backward pass through a graph that saw the old weights.
             torch.autograd.graph.increment_version(params)
-            host.run(self._engine)
+            driver.run(self._engine)
         finally:
             self._engine.release()
         self._warn_of_skips()
@@ -306,7 +317,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _allocate(self) -> None:
         try:
-            self._engine.allocate(self.param_groups, self.state, self._host())
+            self._engine.allocate(self.param_groups, self.state, self._driver())
         finally:
             self._engine.release()
 
@@ -315,7 +326,7 @@ class Optimizer(torch.optim.Optimizer):
         if not all(group["lr"] == 0 for group in self.param_groups):
             return False
         grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
-        return self._host().only_zeros(grads)
+        return self._driver().only_zeros(grads)
 
     def _warn_of_skips(self) -> None:
         if message := self._engine.take_warning():
