@@ -125,15 +125,25 @@ void Optimizer::Engine::choose_partitions(const BindRequest& request, const Step
   for (DeviceQueue* p : active_) p->backend().use(allocator_.stream(p->device()), inputs.threads);
 }
 
-bool Optimizer::Engine::check_capture() {
+bool Optimizer::Engine::check_capture(std::span<const Group> groups, const StepInputs& inputs) {
   if (std::ranges::none_of(active_, [](DeviceQueue* p) { return p->backend().capturing(); })) return false;
   if (!shared_.capturable) {
     throw Error(
-        "a CUDA graph is being captured, which freezes every option that is not a tensor or a "
-        "schedule. Pass capturable=True to accept that.");
+        "a CUDA graph is being captured, which freezes every option but schedules and a tensor "
+        "'lr' on the GPU. Pass capturable=True to accept that.");
   }
   if (active_.size() > 1)
     throw Error("a captured step must have all its parameters on one GPU. Split the optimizer.");
+  const auto check_device = [gpu = active_[0]->device()](const std::optional<TensorView>& tensor,
+                                                         const std::string& what) {
+    if (!tensor || tensor->device == gpu) return;
+    throw Error(what + " is on " + tensor->device.name() +
+                ", so the CUDA graph being captured would never see it change. Pass a tensor on " +
+                gpu.name() + ".");
+  };
+  check_device(inputs.loss, "'loss'");
+  for (std::size_t i = 0; i < groups.size(); ++i)
+    check_device(groups[i].lr, "'lr' of group " + std::to_string(i));
   if (active_ != current_ || active_[0]->ledger_groups() < groups_.size() ||
       shared_.loss_scale.dynamic > scale_started_) {
     throw Error("the optimizer is not set up on this GPU yet. Run one step before capturing a CUDA graph.");
@@ -227,7 +237,7 @@ void Optimizer::Engine::begin(std::span<const Group> groups, std::span<const Par
     step.measured |= p.sharded_over != 0;
   }
   choose_partitions(request, inputs);
-  const bool capturing = check_capture();
+  const bool capturing = check_capture(groups, inputs);
   bind(request, allocator_, !capturing, binding_);
 
   sweeps_.clear();

@@ -223,7 +223,16 @@ void DeviceQueue::set_ledger(const Ledger& ledger) {
   std::vector<char> image;
   append<Progress>(image, {&ledger.progress, 1});
   append<Counters>(image, ledger.counters);
-  reserve(ledger_, image.size());
+  if (image.size() > ledger_.bytes) {
+    // A captured graph keeps this address, so there is room for groups that are added later.
+    constexpr std::size_t kSpareGroups = 1024;
+    if (!captured_.empty()) {
+      throw Error("at most " + std::to_string(kSpareGroups) +
+                  " groups can be added to an optimizer whose step is in a CUDA graph. Make a new optimizer "
+                  "with all groups.");
+    }
+    reserve(ledger_, image.size() + (device_.kind == Device::cpu ? 0 : kSpareGroups * sizeof(Counters)));
+  }
   backend_->upload(ledger_.data(), image.data(), image.size());
   ledger_groups_ = ledger.counters.size();
 }

@@ -79,7 +79,7 @@ class Optimizer::Engine {
   std::vector<bool> groups_taking_part(const StepInputs& inputs, StepRecord& step);
   void describe_step(const StepInputs& inputs, const std::vector<bool>& taking_part, StepRecord& step) const;
   void choose_partitions(const BindRequest& request, const StepInputs& inputs);
-  bool check_capture();
+  bool check_capture(std::span<const Group> groups, const StepInputs& inputs);
   void distribute(StepTables& tables, std::span<const Group> groups, const StepInputs& inputs);
   Scalar scalar(const TensorView& tensor, const char* what, DeviceQueue& reader);
 

@@ -220,6 +220,16 @@ TEST_F(Graphs, ACaptureThatWouldGoWrongIsRefusedAndRecordsNothing) {
   Training fresh(cases()[0], {kShapes}, capturable);
   expect_refusal([&] { fresh.step(); }, "Run one step");
 
+  Training scalars(cases()[0], {kShapes}, {{"capturable", true}, {"metrics_every", 0}, {"skip_sigma", 6}});
+  scalars.train(1, 1);
+  for (const Device device : {kCpu, kOtherGpu}) {
+    const TensorView scalar = scalars.memory.make(0, "scalar", {}, DType::float32, device);
+    expect_refusal([&] { scalars.step({.loss = scalar}); }, "'loss' is on c");
+    scalars.groups[0].lr = scalar;
+    expect_refusal([&] { scalars.step(); }, "'lr' of group 0 is on c");
+    scalars.groups[0].lr.reset();
+  }
+
   Training mixed(cases()[0], {kShapes, {kGpu, kCpu}}, capturable);
   mixed.train(1, 1);
   expect_refusal([&] { mixed.step(); }, "on one GPU");
