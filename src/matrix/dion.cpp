@@ -48,16 +48,16 @@ class Dion final : public Rule {
     context.copy(q, context.upload(std::move(values), q.shape));
   }
 
-  void step(MatrixContext& context, MatrixStep& turn) const override {
-    const View& x = turn.x;
-    const View& momentum = turn.state["momentum"];
-    const View& q = turn.state["Q"];
-    if (turn.count == 1 && context.size(q) == 0) draw(context, q, turn.seed);
+  void update(MatrixContext& context, MatrixStep& step) const override {
+    const View& x = step.x;
+    const View& momentum = step.state["momentum"];
+    const View& q = step.state["Q"];
+    if (step.count == 1 && context.size(q) == 0) draw(context, q, step.seed);
     context.algebra().mix(momentum, 1, x, 1);
     // Without a momentum there is no direction, and Q would be lost. What is not finite has no QR factor.
     const double size = context.size(momentum);
-    turn.failed = !std::isfinite(size);
-    if (size == 0 || turn.failed) return context.algebra().fill(x, 0);
+    step.failed = !std::isfinite(size);
+    if (size == 0 || step.failed) return context.algebra().fill(x, 0);
 
     const bool wide = x.rows() < x.columns();
     const View b = wide ? momentum.t() : momentum;

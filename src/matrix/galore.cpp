@@ -77,25 +77,25 @@ class GaLore : public Rule {
 
   /// The shorter side's singular vectors are the eigenvectors of its Gram matrix, which costs a fraction of a
   /// singular value decomposition. Those of the longer side are their images.
-  static void refresh(MatrixContext& context, MatrixStep& turn, const std::optional<View>& u,
+  static void refresh(MatrixContext& context, MatrixStep& step, const std::optional<View>& u,
                       const std::optional<View>& v) {
-    const bool tall = turn.x.rows() >= turn.x.columns();
-    const double size = context.size(turn.x);
-    const i64 side = lesser(turn.x.rows(), turn.x.columns());
-    const View g = context.make(tall ? turn.x.shape : turn.x.t().shape);
+    const bool tall = step.x.rows() >= step.x.columns();
+    const double size = context.size(step.x);
+    const i64 side = lesser(step.x.rows(), step.x.columns());
+    const View g = context.make(tall ? step.x.shape : step.x.t().shape);
     std::optional<MatrixContext::Spectrum> spectrum;
     if (size != 0) {
-      context.algebra().mix(g, 0, tall ? turn.x : turn.x.t(), 1 / size);
+      context.algebra().mix(g, 0, tall ? step.x : step.x.t(), 1 / size);
       const View gram = context.make({side, side});
       context.add_gram(gram, 0, g, 1, 1);
       spectrum = context.spectrum(gram);
-      turn.failed = !spectrum;
+      step.failed = !spectrum;
     }
     for (const bool is_longer : {false, true}) {
       const std::optional<View>& vectors = is_longer == tall ? u : v;
       if (!vectors) continue;
       if (!spectrum) {
-        if (turn.count == 1) context.make_identity(*vectors);
+        if (step.count == 1) context.make_identity(*vectors);
         continue;
       }
       const View leading = spectrum->vectors.range(1, 0, vectors->columns());
@@ -105,25 +105,25 @@ class GaLore : public Rule {
     }
   }
 
-  void step(MatrixContext& context, MatrixStep& turn) const override {
-    const Sides sides = sides_of(turn.x.shape);
+  void update(MatrixContext& context, MatrixStep& step) const override {
+    const Sides sides = sides_of(step.x.shape);
     std::optional<View> u;
     std::optional<View> v;
-    if (sides != kRight) u = turn.state["projector_left"];
-    if (sides != kLeft) v = turn.state["projector_right"].t();
-    if ((turn.count - 1) % gap_ == 0) refresh(context, turn, u, v);
+    if (sides != kRight) u = step.state["projector_left"];
+    if (sides != kLeft) v = step.state["projector_right"].t();
+    if ((step.count - 1) % gap_ == 0) refresh(context, step, u, v);
 
-    View small = u ? context.product(u->t(), turn.x) : turn.x;
+    View small = u ? context.product(u->t(), step.x) : step.x;
     if (v) small = context.product(small, *v);
     Options options = inner;
     // The rate of weights that have diverged is not finite, and would be refused in the middle of the step.
-    options.update({{"lr", is_finite(turn.rate) ? turn.rate : FLT_MAX}, {"seed", turn.seed}});
-    small = context.pointwise(options, small, turn.state, turn.count);
+    options.update({{"lr", is_finite(step.rate) ? step.rate : FLT_MAX}, {"seed", step.seed}});
+    small = context.pointwise(options, small, step.state, step.count);
     if (u && v) small = context.product(*u, small);
     if (v) {
-      context.algebra().multiply(turn.x, 0, small, v->t(), scale_);
+      context.algebra().multiply(step.x, 0, small, v->t(), scale_);
     } else if (u) {
-      context.algebra().multiply(turn.x, 0, *u, small, scale_);
+      context.algebra().multiply(step.x, 0, *u, small, scale_);
     }
   }
 

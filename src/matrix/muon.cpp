@@ -52,7 +52,7 @@ class Muon final : public Rule {
  public:
   explicit Muon(OptionReader& option) : Rule(option, false), orth_(option, List{3.4445, -4.775, 2.0315}) {
     sweeps = {.momentum = 0.95, .nesterov = true};
-    has_turns = false;
+    updates_each = false;
     option.number("momentum", sweeps.momentum, Bound::kNonNegative);
     option.flag("nesterov", sweeps.nesterov);
     option.flag("momentum_sum", sweeps.momentum_sum);
@@ -60,7 +60,7 @@ class Muon final : public Rule {
     adjustment_ = read_adjustment(option, "adjust_lr_fn", kOriginal, kOriginal);
   }
 
-  void together(MatrixContext& context, std::span<const MatrixStack> parts) const override {
+  void update_batch(MatrixContext& context, std::span<const MatrixStack> parts) const override {
     std::vector<double> factors;
     for (const MatrixStack& part : parts) factors.push_back(-rate_factor(adjustment_, part));
     orth_.run(context, parts, factors, eps_);
@@ -89,7 +89,7 @@ class NorMuon final : public Rule {
     adjustment_ = read_adjustment(option, "adjust_lr", kRmsNorm, kNone);
   }
 
-  void together(MatrixContext& context, std::span<const MatrixStack> parts) const override {
+  void update_batch(MatrixContext& context, std::span<const MatrixStack> parts) const override {
     orth_.run(context, parts, std::vector<double>(parts.size(), 1), eps_);
   }
 
@@ -99,9 +99,9 @@ class NorMuon final : public Rule {
   }
   [[nodiscard]] double work(const Shape& matrix) const override { return orth_.work(matrix); }
 
-  void step(MatrixContext& context, MatrixStep& turn) const override {
-    const View& x = turn.x;
-    const View& variance = turn.state["variance_neuron"];
+  void update(MatrixContext& context, MatrixStep& step) const override {
+    const View& x = step.x;
+    const View& variance = step.state["variance_neuron"];
     const View size = context.norm(x);
     const View rows = context.norm(x, 1, true);
     context.apply(rows, power, 2.0);

@@ -9,7 +9,7 @@ namespace schuss::matrix {
 namespace {
 
 /// Nothing is read through it.
-View outline(const Shape& shape) { return TensorView{.shape = shape}; }
+View shape_only(const Shape& shape) { return TensorView{.shape = shape}; }
 
 Shape matrix_shape(const MatrixStack& part) {
   return Shape(std::span(part.shape.begin() + 2, part.shape.end()));
@@ -30,7 +30,7 @@ std::span<const Entry> entries() {
   return kEntries;
 }
 
-const char* lasting(const std::string& name) {
+const char* interned(const std::string& name) {
   static std::mutex mutex;
   static std::set<std::string> names;
   const std::lock_guard lock(mutex);
@@ -42,11 +42,11 @@ std::string_view without_part(std::string_view name) {
 }
 
 std::vector<StateSpec> Rule::state_of(const Shape& parameter) const {
-  const std::vector<MatrixStack> all = parts(outline(parameter));
+  const std::vector<MatrixStack> all = parts(shape_only(parameter));
   std::vector<StateSpec> specs;
   for (std::size_t i = 0; i < all.size(); ++i) {
     for (StateSpec spec : state(matrix_shape(all[i]))) {
-      if (all.size() > 1) spec.name = lasting("part" + std::to_string(i) + "_" + spec.name);
+      if (all.size() > 1) spec.name = interned("part" + std::to_string(i) + "_" + spec.name);
       if (all[i].count() > 1) spec.shape = stacked(all[i].count(), spec.shape);
       spec.owned = true;
       specs.push_back(spec);
@@ -57,27 +57,27 @@ std::vector<StateSpec> Rule::state_of(const Shape& parameter) const {
 
 double Rule::work_of(const Shape& parameter) const {
   double total = 0;
-  for (const MatrixStack& part : parts(outline(parameter)))
+  for (const MatrixStack& part : parts(shape_only(parameter)))
     total += double(part.count()) * work(matrix_shape(part));
   return total;
 }
 
-bool Rule::take_turns(MatrixContext& context, const MatrixStep& parameter,
-                      std::span<const TensorView> tensors) const {
+bool Rule::update_parameter(MatrixContext& context, const MatrixStep& parameter,
+                            std::span<const TensorView> tensors) const {
   bool worked = true;
   u32 number = 0;
   for (const MatrixStack& part : parts(parameter.x)) {
     const std::vector<StateSpec> specs = state(matrix_shape(part));
     for (i64 i = 0; i < part.count(); ++i) {
-      MatrixStep turn = parameter;
-      turn.x = part.matrix(i);
-      turn.seed = formats::noise_key(parameter.seed, number++, 0);
+      MatrixStep step = parameter;
+      step.x = part.matrix(i);
+      step.seed = formats::noise_key(parameter.seed, number++, 0);
       for (std::size_t k = 0; k < specs.size(); ++k) {
         const Shape& shape = specs[k].shape;
-        turn.state.entries.emplace_back(specs[k].name, View(tensors[k]).as(shape, i * shape.elements()));
+        step.state.entries.emplace_back(specs[k].name, View(tensors[k]).as(shape, i * shape.elements()));
       }
-      step(context, turn);
-      worked &= !turn.failed;
+      update(context, step);
+      worked &= !step.failed;
     }
     tensors = tensors.subspan(specs.size());
   }

@@ -33,15 +33,15 @@ class Rule {
   [[nodiscard]] double work_of(const Shape& parameter) const;
   [[nodiscard]] std::vector<MatrixStack> parts(const View& parameter) const { return cuts_.parts(parameter); }
 
-  /// Works on the matrices of several parameters at once, before any has its turn.
-  virtual void together(MatrixContext& /*context*/, std::span<const MatrixStack> /*parts*/) const {}
-  /// Gives each matrix of a parameter its turn. `state` is in the order of `state_of`. Returns whether all
-  /// decompositions worked.
-  bool take_turns(MatrixContext& context, const MatrixStep& parameter,
-                  std::span<const TensorView> state) const;
+  /// Works on the matrices of several parameters at once, before `update` is called for any.
+  virtual void update_batch(MatrixContext& /*context*/, std::span<const MatrixStack> /*parts*/) const {}
+  /// Calls `update` for each matrix of a parameter. `state` is in the order of `state_of`. Returns whether
+  /// all decompositions worked.
+  bool update_parameter(MatrixContext& context, const MatrixStep& parameter,
+                        std::span<const TensorView> state) const;
 
   rules::MatrixOptions sweeps;
-  bool has_turns = true;
+  bool updates_each = true;
   bool idle_first_call = false;  ///< Its first call has a count of 0, and has to leave zeros.
   /// The pointwise rule that it runs, if any.
   Options inner;
@@ -51,7 +51,7 @@ class Rule {
  protected:
   [[nodiscard]] virtual std::vector<StateSpec> state(const Shape& /*matrix*/) const { return {}; }
   [[nodiscard]] virtual double work(const Shape& matrix) const = 0;
-  virtual void step(MatrixContext& /*context*/, MatrixStep& /*turn*/) const {}
+  virtual void update(MatrixContext& /*context*/, MatrixStep& /*step*/) const {}
 
   static StateSpec floats(const char* name, const Shape& shape) {
     return {name, StateSpec::other, DType::float32, shape};
@@ -85,6 +85,6 @@ std::shared_ptr<const Rule> make_galore_adafactor(OptionReader& option);
 /// The name of a state without what tells the parts of 'split_sizes' apart.
 std::string_view without_part(std::string_view name);
 /// A copy that lasts as long as the program, as the name in a StateSpec has to.
-const char* lasting(const std::string& name);
+const char* interned(const std::string& name);
 
 }  // namespace schuss::matrix

@@ -121,10 +121,10 @@ class Shampoo final : public Rule {
     return true;
   }
 
-  void step(MatrixContext& context, MatrixStep& turn) const override {
-    const i64 count = turn.count;
-    const View grad = context.dense(turn.x);
-    const View& average = turn.state["filtered_grad"];
+  void update(MatrixContext& context, MatrixStep& step) const override {
+    const i64 count = step.count;
+    const View grad = context.dense(step.x);
+    const View& average = step.state["filtered_grad"];
     const double c1 = bias_correction(betas_[0], count);
     View change;
     if (inner.empty()) {
@@ -132,7 +132,7 @@ class Shampoo final : public Rule {
       change = context.make(grad.shape);
       context.algebra().fill(change, 0);
     } else {
-      change = context.pointwise(inner, grad, {{{"exp_avg", average}, {"exp_avg_sq", turn.state["adagrad"]}}},
+      change = context.pointwise(inner, grad, {{{"exp_avg", average}, {"exp_avg_sq", step.state["adagrad"]}}},
                                  count);
       if (!corrects_bias_) context.apply(change, multiply, c1);
     }
@@ -148,11 +148,11 @@ class Shampoo final : public Rule {
       View s = preconditions ? context.dense(block.average) : View();
       for (std::size_t i = 0; i < shape.size(); ++i) {
         const Shape square = {g.shape[i], g.shape[i]};
-        const View factor = turn.state["factor_matrices"].as(square, position);
-        const View root = turn.state["inv_factor_matrices"].as(square, position);
+        const View factor = step.state["factor_matrices"].as(square, position);
+        const View root = step.state["inv_factor_matrices"].as(square, position);
         position += square.elements();
         context.add_gram(factor, betas_[1], g, i, betas_[1] == 1 ? 1 : 1 - betas_[1]);
-        if (refreshes) turn.failed |= !refresh(context, root, factor, shape.size(), count);
+        if (refreshes) step.failed |= !refresh(context, root, factor, shape.size(), count);
         if (preconditions) s = context.along(s, i, root);
       }
       if (!preconditions) continue;
@@ -166,7 +166,7 @@ class Shampoo final : public Rule {
       }
       context.copy(block.change, s);
     }
-    context.copy(turn.x, change);
+    context.copy(step.x, change);
   }
 
   double betas_[2] = {0.9, 1};

@@ -82,9 +82,9 @@ class Soap final : public Rule {
     return total;
   }
 
-  static View rotated(MatrixContext& context, const MatrixStep& turn, const Frame& frame, View x, bool back) {
+  static View rotated(MatrixContext& context, const MatrixStep& step, const Frame& frame, View x, bool back) {
     for (const std::size_t i : frame.rotated) {
-      const View& basis = turn.state[kBases[i]];
+      const View& basis = step.state[kBases[i]];
       x = context.along(x, i, back ? basis : basis.t());
     }
     return x;
@@ -117,21 +117,21 @@ class Soap final : public Rule {
     return true;
   }
 
-  void step(MatrixContext& context, MatrixStep& turn) const override {
-    const Frame frame = frame_of(turn.x.shape);
-    const View grad = context.dense(turn.x).as(frame.shape);
-    const View first = turn.state["exp_avg"].as(frame.shape);
-    const View second = turn.state["exp_avg_sq"].as(frame.shape);
+  void update(MatrixContext& context, MatrixStep& step) const override {
+    const Frame frame = frame_of(step.x.shape);
+    const View grad = context.dense(step.x).as(frame.shape);
+    const View first = step.state["exp_avg"].as(frame.shape);
+    const View second = step.state["exp_avg_sq"].as(frame.shape);
     for (const std::size_t i : frame.rotated) {
-      const View& factor = turn.state[kFactors[i]];
+      const View& factor = step.state[kFactors[i]];
       context.add_gram(factor, factor_beta_, grad, i, 1 - factor_beta_);
-      if (turn.count == 0) turn.failed |= !find_basis(context, turn.state[kBases[i]], factor);
+      if (step.count == 0) step.failed |= !find_basis(context, step.state[kBases[i]], factor);
     }
-    if (turn.count == 0) return context.algebra().fill(turn.x, 0);
+    if (step.count == 0) return context.algebra().fill(step.x, 0);
 
-    const View change = rotated(context, turn, frame,
-                                context.pointwise(inner, rotated(context, turn, frame, grad, false),
-                                                  {{{"exp_avg", first}, {"exp_avg_sq", second}}}, turn.count),
+    const View change = rotated(context, step, frame,
+                                context.pointwise(inner, rotated(context, step, frame, grad, false),
+                                                  {{{"exp_avg", first}, {"exp_avg_sq", second}}}, step.count),
                                 true);
     if (normalises_) {
       const View rms = context.norm(change);
@@ -140,15 +140,15 @@ class Soap final : public Rule {
       context.apply(change, divide, rms);
     }
     const double correction =
-        std::sqrt(bias_correction(betas_[1], turn.count)) / bias_correction(betas_[0], turn.count);
-    context.algebra().mix(turn.x, 0, change.as(turn.x.shape), corrects_bias_ ? correction : 1);
+        std::sqrt(bias_correction(betas_[1], step.count)) / bias_correction(betas_[0], step.count);
+    context.algebra().mix(step.x, 0, change.as(step.x.shape), corrects_bias_ ? correction : 1);
 
-    if (turn.count % frequency_ != 0 || frame.rotated.empty()) return;
-    const View unrotated = rotated(context, turn, frame, first, true);
+    if (step.count % frequency_ != 0 || frame.rotated.empty()) return;
+    const View unrotated = rotated(context, step, frame, first, true);
     for (const std::size_t i : frame.rotated) {
-      turn.failed |= !refresh_basis(context, turn.state[kBases[i]], turn.state[kFactors[i]], second, i);
+      step.failed |= !refresh_basis(context, step.state[kBases[i]], step.state[kFactors[i]], second, i);
     }
-    context.copy(first, rotated(context, turn, frame, unrotated, false));
+    context.copy(first, rotated(context, step, frame, unrotated, false));
   }
 
   double betas_[2] = {0.95, 0.95};

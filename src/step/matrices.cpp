@@ -57,7 +57,7 @@ std::vector<std::vector<Optimizer::Engine::Member*>> Optimizer::Engine::rounds_o
 void Optimizer::Engine::update_round(const std::vector<Member*>& members) {
   DeviceQueue& queue = *active_[members[0]->queue];
   Courier* courier = members[0]->matrix->courier;
-  if (!matrix_context_) workshop_ = std::make_unique<matrix::MatrixContext>(allocator_);
+  if (!matrix_context_) matrix_context_ = std::make_unique<matrix::MatrixContext>(allocator_);
   matrix::MatrixContext& context = *matrix_context_;
   context.use(*algebra_, queue.device(), threads_);
 
@@ -88,28 +88,28 @@ void Optimizer::Engine::run_matrix_rules(const std::vector<Member*>& members,
   DeviceQueue& queue = *active_[members[0]->queue];
   const auto settings_of = [&](std::size_t i) { return groups_[queue.record(members[i]->record).group]; };
   // A rule without state may as well work on a step that is skipped, and so need not wait to be told.
-  bool asks = queue.device().kind == Device::cpu;
-  for (std::size_t i = 0; i < members.size(); ++i) asks |= settings_of(i)->matrix->has_turns;
-  const std::vector<TensorStep> steps = asks ? queue.tensor_steps() : std::vector<TensorStep>();
+  bool waits = queue.device().kind == Device::cpu;
+  for (std::size_t i = 0; i < members.size(); ++i) waits |= settings_of(i)->matrix->updates_each;
+  const std::vector<TensorStep> steps = waits ? queue.tensor_steps() : std::vector<TensorStep>();
 
   std::map<const matrix::Rule*, std::vector<matrix::MatrixStack>> parts;
-  std::vector<std::pair<std::size_t, matrix::View>> turns;
+  std::vector<std::pair<std::size_t, matrix::View>> wholes;
   for (std::size_t i = 0; i < members.size(); ++i) {
     const auto& [id, part, whole] = parcels[i];
-    if (!whole || (asks && !steps[id].active)) continue;
+    if (!whole || (waits && !steps[id].active)) continue;
     const matrix::Rule* rule = settings_of(i)->matrix.get();
     std::ranges::copy(rule->parts(*whole), std::back_inserter(parts[rule]));
-    if (rule->has_turns) turns.emplace_back(i, *whole);
+    if (rule->updates_each) wholes.emplace_back(i, *whole);
   }
-  for (const auto& [rule, its_parts] : parts) rule->together(*matrix_context_, its_parts);
+  for (const auto& [rule, its_parts] : parts) rule->update_batch(*matrix_context_, its_parts);
 
-  for (const auto& [i, whole] : turns) {
+  for (const auto& [i, whole] : wholes) {
     const std::size_t id = parcels[i].parameter;
-    const matrix::MatrixStep turn = {.x = whole,
+    const matrix::MatrixStep step = {.x = whole,
                                      .count = i64(steps[id].count),
                                      .rate = steps[id].coefficients.get<Sweep::Coefficients>().inner_rate,
                                      .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0)};
-    if (settings_of(i)->matrix->take_turns(*matrix_context_, turn, members[i]->matrix->state)) continue;
+    if (settings_of(i)->matrix->update_parameter(*matrix_context_, step, members[i]->matrix->state)) continue;
     if (!failure_) {
       failure_ = "could not decompose a matrix of " + describe_parameter(names_[id], id) +
                  ", and keeps the last good result. If a gradient was not finite, set 'skip_nonfinite'.";
