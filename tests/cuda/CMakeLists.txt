@@ -17,6 +17,8 @@ include_directories(SYSTEM ${CUDA_HEADERS} ${NVRTC_HEADERS})
 add_compile_definitions(NVRTC_LIBRARY="${nvrtc}" NVRTC_BUILTINS="${nvrtc_builtins}"
   KERNEL_CACHE="${CMAKE_CURRENT_BINARY_DIR}/kernels")
 
+add_subdirectory(runtime EXCLUDE_FROM_ALL)
+
 add_executable(list_sweeps list_sweeps.cpp)
 target_link_libraries(list_sweeps PRIVATE schuss ${CMAKE_DL_LIBS})
 # The list is replaced only if it has changed, which spares building the kernels again.

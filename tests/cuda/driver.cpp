@@ -38,7 +38,8 @@ struct CUevent_st {
 
 namespace {
 
-Machine machine = {.driver_version = CUDA_VERSION};
+// Never destroyed, since torch calls the runtime while the process exits.
+Machine& machine = *new Machine{.driver_version = CUDA_VERSION};
 bool initialised = false;
 CUctx_st contexts[] = {{&machine.gpus[0]}, {&machine.gpus[1]}};
 std::vector<CUcontext> stack;
@@ -57,15 +58,13 @@ CUresult fault(const char* function, const std::string& what) {
 #define REQUIRE_CONTEXT() REQUIRE(!stack.empty(), "no context is current")
 #define REQUIRE_STREAM(given) \
   REQUIRE_CONTEXT();          \
-  REQUIRE((given) == gpu().stream, "this is not the current stream of the current context")
+  REQUIRE(gpu().has(given), "this is not the current stream of the current context")
 #define REQUIRE_OWN(handle) REQUIRE((handle)->context == stack.back(), #handle " is of another context")
 
 Gpu& gpu() { return *stack.back()->gpu; }
 
 /// Some calls break a capture on any stream, unless the thread has said that it knows better.
-bool is_safe_for_captures() {
-  return machine.relaxed || std::ranges::none_of(machine.gpus, [](Gpu& g) { return g.graph != nullptr; });
-}
+bool is_safe_for_captures() { return machine.relaxed || std::ranges::none_of(machine.gpus, &Gpu::capturing); }
 
 bool is_pinned(const void* start, std::size_t bytes) {
   return std::ranges::any_of(pinned, [&](const std::vector<char>& memory) {
@@ -131,9 +130,18 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 
 CUresult cuCtxSynchronize() {
   REQUIRE_CONTEXT();
-  REQUIRE(gpu().graph == nullptr, "this breaks the capture");
+  REQUIRE(!gpu().capturing(), "this breaks the capture");
   ++machine.counts.waits;
-  gpu().run();
+  ++machine.counts.device_waits;
+  gpu().run_all();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  REQUIRE_STREAM(stream);
+  REQUIRE(gpu().at(stream).graph == nullptr, "this breaks the capture");
+  ++machine.counts.waits;
+  gpu().at(stream).run();
   return CUDA_SUCCESS;
 }
 
@@ -174,7 +182,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     copies.emplace_back(bytes, bytes + size);
   }
   ++machine.counts.launches;
-  gpu().submit([=]() mutable {
+  if (machine.skips_work) return CUDA_SUCCESS;
+  gpu().at(stream).submit([=]() mutable {
     std::vector<void*> pointers(copies.size());
     std::ranges::transform(copies, pointers.begin(), [](std::vector<char>& copy) { return copy.data(); });
     // A step has few launches, so with plain alternation a kernel could always get the same order.
@@ -196,15 +205,29 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t bytes, 
   REQUIRE_STREAM(stream);
   REQUIRE(is_pinned(from, bytes), "a copy from pageable memory may wait");
   ++machine.counts.uploads;
-  gpu().submit([=] { std::memcpy(std::bit_cast<void*>(to), from, bytes); });
+  machine.counts.uploaded_bytes += bytes;
+  if (machine.skips_work) {
+    // A GPU that keeps up. What the host reads back later is then what it has written.
+    gpu().at(stream).run();
+    std::memcpy(std::bit_cast<void*>(to), from, bytes);
+    return CUDA_SUCCESS;
+  }
+  gpu().at(stream).submit([=] { std::memcpy(std::bit_cast<void*>(to), from, bytes); });
   return CUDA_SUCCESS;
 }
 
-/// It waits for the default stream alone, on which nothing runs here.
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
+  REQUIRE_STREAM(stream);
+  gpu().at(stream).submit([=] { std::memcpy(to, std::bit_cast<const void*>(from), bytes); });
+  return CUDA_SUCCESS;
+}
+
+/// It waits for the default stream alone, on which nothing runs in the C++ tests.
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t bytes) {
   REQUIRE_CONTEXT();
-  REQUIRE(gpu().graph == nullptr, "this breaks the capture");
+  REQUIRE(!gpu().capturing(), "this breaks the capture");
   ++machine.counts.waits;
+  if (!gpu().torch_streams.empty()) gpu().at(nullptr).run();
   std::memcpy(to, std::bit_cast<const void*>(from), bytes);
   return CUDA_SUCCESS;
 }
@@ -219,9 +242,9 @@ CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   REQUIRE_STREAM(stream);
   REQUIRE_OWN(event);
-  REQUIRE(gpu().graph == nullptr, "a captured event cannot be queried");
+  REQUIRE(gpu().at(stream).graph == nullptr, "a captured event cannot be queried");
   ++event->pending;
-  gpu().submit([=] { --event->pending; });
+  gpu().at(stream).submit([=] { --event->pending; });
   return CUDA_SUCCESS;
 }
 
@@ -232,7 +255,8 @@ CUresult cuEventQuery(CUevent event) {
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   REQUIRE_STREAM(stream);
-  *status = gpu().graph != nullptr ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  *status =
+      gpu().at(stream).graph != nullptr ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   return CUDA_SUCCESS;
 }
 

@@ -14,7 +14,7 @@ struct Kernel {
   void (*run)(void* const* arguments);
 };
 
-/// Null unless one of `cases()` needs it.
+/// Null if there is none. The C++ tests have those that `cases()` need; under torch any is built on demand.
 const Kernel* find_kernel(std::string_view name);
 
 }  // namespace emulated

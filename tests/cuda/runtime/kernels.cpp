@@ -1,0 +1,52 @@
+/// Builds a kernel for the host when it is first loaded, and keeps it on disk.
+#include "../kernels.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "device_code.h"
+#include "machine.h"
+
+namespace emulated {
+namespace {
+
+namespace fs = std::filesystem;
+
+void* build(const std::string& name, const std::string& function) {
+  const fs::path file = fs::path(HOST_KERNELS) / (name + ".so");
+  if (!fs::exists(file)) {
+    fs::create_directories(file.parent_path());
+    const std::string draft = file.string() + std::to_string(getpid());
+    const std::string command =
+        "echo 'extern \"C\" void run(void* const* arguments) { emulated::" + function + "(arguments); }' | " +
+        "'" HOST_COMPILER
+        "' -std=c++20 -Og -ffp-contract=off -fno-math-errno -fno-strict-aliasing -shared -fPIC " +
+        "-I '" SOURCE_ROOT "/src' -include '" SOURCE_ROOT "/tests/cuda/device_code.h' -x c++ - -o '" + draft +
+        "'";
+    if (std::system(command.c_str()) != 0) return nullptr;
+    fs::rename(draft, file);
+  }
+  void* library = dlopen(file.c_str(), RTLD_NOW);
+  return library != nullptr ? dlsym(library, "run") : nullptr;
+}
+
+}  // namespace
+
+const Kernel* find_kernel(std::string_view name) {
+  static std::map<std::string, Kernel> kernels;
+  auto& [key, kernel] = *kernels.try_emplace(std::string(name)).first;
+  const bool is_stage = key == "schuss_stage";
+  kernel = {key, {sizeof(Launch)}};
+  if (is_stage) kernel.parameter_sizes.push_back(sizeof(int));
+  if (emulated_machine()->skips_work) return &kernel;
+  const std::string function = is_stage ? "stage" : "sweep<0x" + key.substr(key.rfind('_') + 1) + "ULL>";
+  kernel.run = reinterpret_cast<decltype(kernel.run)>(build(key, function));
+  return kernel.run != nullptr ? &kernel : nullptr;
+}
+
+}  // namespace emulated
