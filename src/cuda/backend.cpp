@@ -1,6 +1,7 @@
 #include "step/backend.h"
 
 #include "cuda/gpu.h"
+#include "cuda/launch_options.h"
 #include "cuda/shape.h"
 #include "schuss/value.h"
 
@@ -28,7 +29,10 @@ class CudaBackend final : public Backend {
   }
 
   void cut(Job& job, const KernelKey& variant) const override {
-    cut_evenly(job, variant.measure ? 32768 : variant.columns() != 0 ? 16384 : 8192);
+    // A rule's own sums keep their order under any tuning. Statistics cost a block time at its end.
+    cut_evenly(job, variant.measure     ? options_.measure_chunk
+                    : variant.sums != 0 ? 16384
+                                        : options_.update_chunk * (variant.summarise != 0 ? 2 : 1));
     if (!variant.factored) return;
     job.strip_columns = formats::kBlock;
     job.band_rows = 128;
@@ -36,7 +40,7 @@ class CudaBackend final : public Backend {
 
   void prepare(const KernelKey& variant) override {
     const Gpu::Scope scope(gpu_);
-    gpu_.sweep_kernel(variant);
+    gpu_.sweep_kernel(variant, options_.blocks_per_sm);
   }
 
   void run(std::span<const Command> commands) override {
@@ -45,7 +49,8 @@ class CudaBackend final : public Backend {
       Launch launch = command.launch;
       int stage = static_cast<int>(command.stage);
       void* arguments[] = {&launch, &stage};
-      const Function kernel = command.is_sweep ? gpu_.sweep_kernel(command.variant) : stages_;
+      const Function kernel =
+          command.is_sweep ? gpu_.sweep_kernel(command.variant, options_.blocks_per_sm) : stages_;
       const auto blocks = static_cast<unsigned>(command.is_sweep ? launch.chunks : command.teams);
       driver().check(
           driver().cuLaunchKernel(kernel, blocks, 1, 1, kThreads, 1, 1, 0, stream_, arguments, nullptr),
@@ -71,6 +76,7 @@ class CudaBackend final : public Backend {
   volatile u64* notice() override { return notice_; }
 
  private:
+  const LaunchOptions options_ = LaunchOptions::from_environment();
   Gpu& gpu_;
   Function stages_;
   volatile u64* notice_;
@@ -84,7 +90,8 @@ std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique
 
 std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, int architecture) {
   std::vector<cuda::Source> sources = {cuda::Source::of_stages()};
-  for (const KernelKey& variant : sweeps) sources.push_back(cuda::Source::of_sweep(variant));
+  const int blocks_per_sm = cuda::LaunchOptions::from_environment().blocks_per_sm;
+  for (const KernelKey& variant : sweeps) sources.push_back(cuda::Source::of_sweep(variant, blocks_per_sm));
   std::vector<std::string> files;
   for (const cuda::Source& source : sources) {
     files.push_back(cuda::compile(source, architecture).file);

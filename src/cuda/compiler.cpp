@@ -34,10 +34,13 @@ std::string hex(u64 number) {
   return text.str();
 }
 
-Source entry_point(const std::string& name, const std::string& parameters, const std::string& call) {
-  return {name, "#include \"cuda/kernels.h\"\nextern \"C\" __global__ void __launch_bounds__(" +
-                    std::to_string(kThreads) + ") " + name + "(const schuss::Launch launch" + parameters +
-                    ") { schuss::cuda::" + call + "; }\n"};
+Source entry_point(const std::string& name, const std::string& parameters, const std::string& call,
+                   int blocks_per_sm = 0) {
+  const std::string bounds =
+      std::to_string(kThreads) + (blocks_per_sm > 0 ? ", " + std::to_string(blocks_per_sm) : "");
+  return {name, "#include \"cuda/kernels.h\"\nextern \"C\" __global__ void __launch_bounds__(" + bounds +
+                    ") " + name + "(const schuss::Launch launch" + parameters + ") { schuss::cuda::" + call +
+                    "; }\n"};
 }
 
 fs::path cache_file(const Source& source, int architecture) {
@@ -79,12 +82,12 @@ bool write_cached(const fs::path& file, const std::string& cubin) {
   return written;
 }
 
-void check_architecture(int architecture) {
+int target_for(int architecture) {
   int count = 0;
   nvrtc().nvrtcGetNumSupportedArchs(&count);
   std::vector<int> known(count);
   nvrtc().nvrtcGetSupportedArchs(known.data());
-  if (std::ranges::find(known, architecture) != known.end()) return;
+  if (const int target = compatible_architecture(architecture, known)) return target;
   std::string names;
   for (const int one : known) names += " sm_" + std::to_string(one);
   throw Error("NVRTC " + std::to_string(nvrtc().major) + "." + std::to_string(nvrtc().minor) +
@@ -93,7 +96,6 @@ void check_architecture(int architecture) {
 }
 
 std::string run_nvrtc(const Source& source, int architecture) {
-  check_architecture(architecture);
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names;
   std::vector<const char*> texts;
@@ -124,9 +126,10 @@ std::string run_nvrtc(const Source& source, int architecture) {
 
 }  // namespace
 
-Source Source::of_sweep(const KernelKey& variant) {
+Source Source::of_sweep(const KernelKey& variant, int blocks_per_sm) {
   const std::string code = hex(variant.pack());
-  return entry_point("schuss_sweep_" + code, "", "sweep<0x" + code + "ULL>(launch)");
+  return entry_point("schuss_sweep_" + code, "", "sweep<0x" + code + "ULL>(launch)",
+                     variant.measure ? 0 : blocks_per_sm);
 }
 
 Source Source::of_stages() { return entry_point("schuss_stage", ", int stage", "stage(launch, stage)"); }
@@ -141,7 +144,21 @@ fs::path cache_directory() {
   return {};
 }
 
+int compatible_architecture(int wanted, std::span<const int> known) {
+  // Machine code runs on later GPUs of its major version, but that of a Tegra chip only on that chip.
+  const auto is_tegra = [](int number) {
+    return number == 72 || number == 87 || number == 88 || number == 101;
+  };
+  int best = 0;
+  for (const int one : known) {
+    if (one == wanted || (one / 10 == wanted / 10 && one < wanted && !is_tegra(one)))
+      best = std::max(best, one);
+  }
+  return best;
+}
+
 Compiled compile(const Source& source, int architecture) {
+  architecture = target_for(architecture);
   Compiled compiled = {.file = cache_file(source, architecture)};
   compiled.cubin = read_cached(compiled.file);
   if (!compiled.cubin.empty()) return compiled;

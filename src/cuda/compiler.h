@@ -20,7 +20,7 @@ std::span<const Header> embedded_headers();
 struct Source {
   std::string name, text;
 
-  static Source of_sweep(const KernelKey& variant);
+  static Source of_sweep(const KernelKey& variant, int blocks_per_sm = 0);
   static Source of_stages();
 };
 
@@ -29,7 +29,10 @@ struct Compiled {
   std::filesystem::path file;  ///< Empty if the cache could not be written.
 };
 
-/// Machine code for an architecture such as 90, from the cache or else from NVRTC.
+/// The newest of the `known` architectures whose machine code runs on `wanted`, or 0 if there is none.
+int compatible_architecture(int wanted, std::span<const int> known);
+
+/// Machine code that runs on an architecture such as 90, from the cache or else from NVRTC.
 Compiled compile(const Source& source, int architecture);
 
 /// SCHUSS_CACHE_DIR, or "schuss" in the user's cache folder.

@@ -49,10 +49,10 @@ Function Gpu::load(const Source& source) {
   return function;
 }
 
-Function Gpu::sweep_kernel(const KernelKey& variant) {
+Function Gpu::sweep_kernel(const KernelKey& variant, int blocks_per_sm) {
   const std::lock_guard lock(mutex_);
-  Function& function = sweeps_[variant.pack()];
-  if (function == nullptr) function = load(Source::of_sweep(variant));
+  Function& function = sweeps_[{variant.pack(), blocks_per_sm}];
+  if (function == nullptr) function = load(Source::of_sweep(variant, blocks_per_sm));
   return function;
 }
 

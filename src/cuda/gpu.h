@@ -28,7 +28,7 @@ class Gpu {
   static Gpu& at(int index);
 
   // These need a Scope.
-  Function sweep_kernel(const KernelKey& variant);
+  Function sweep_kernel(const KernelKey& variant, int blocks_per_sm);
   Function stage_kernel();
   /// Copies through pinned memory that is not used again before the copy has run, and never if `captured`.
   void upload(void* to, const void* from, std::size_t bytes, Stream stream, bool captured);
@@ -50,7 +50,7 @@ class Gpu {
   int architecture_ = 0;
   std::recursive_mutex mutex_;
   std::deque<std::string> images_;  ///< Kept, as the driver may load a kernel from its image late.
-  std::map<u64, Function> sweeps_;
+  std::map<std::pair<u64, int>, Function> sweeps_;
   Function stages_ = nullptr;
   std::deque<Staging> staging_;  ///< Longest unused first.
   char* spare_ = nullptr;

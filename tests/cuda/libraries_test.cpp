@@ -68,6 +68,14 @@ TEST(Compiler, GivesAKernelEvenIfTheCacheCannotBeWritten) {
   EXPECT_TRUE(compiled.file.empty());
 }
 
+TEST(Compiler, TakesTheNewestArchitectureThatRunsOnTheGpu) {
+  const int nvrtc_12_8[] = {50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120};
+  const std::pair<int, int> expected[] = {{90, 90}, {101, 101}, {103, 100}, {121, 120},
+                                          {88, 86}, {110, 0},   {130, 0}};
+  for (const auto& [gpu, target] : expected)
+    EXPECT_EQ(cuda::compatible_architecture(gpu, nvrtc_12_8), target) << gpu;
+}
+
 /// A library is loaded once, so each of these needs a process that has not loaded it yet.
 class LibrariesDeathTest : public testing::Test {
  protected:
