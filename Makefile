@@ -40,10 +40,9 @@ test-portable: $(VENV)/.development
 	cmake --build build/x86
 	cmake --build build/arm
 	ctest --test-dir build/x86 --output-on-failure -R symbols
-	build/x86/tests/cpp/schuss_tests | tee build/digests.log
-	qemu-x86_64 -cpu qemu64 build/x86/tests/cpp/schuss_tests | tee -a build/digests.log
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/schuss_tests | tee -a build/digests.log
-	test "$$(grep ^digest build/digests.log | sort -u | wc -l)" = 1
+	build/x86/tests/cpp/schuss_tests
+	qemu-x86_64 -cpu qemu64 build/x86/tests/cpp/schuss_tests
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/schuss_tests
 
 # From the sdist to a wheel, and from that to a demo in an empty virtualenv outside the checkout.
 .PHONY: test-wheel

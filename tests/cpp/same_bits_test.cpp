@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <iostream>
+#include <string_view>
 
 #include "schuss/runtime.h"
 #include "trainee.h"
@@ -13,6 +13,10 @@ namespace {
 struct Storage {
   DType dtype;
   const char *master, *state_dtype;
+
+  [[nodiscard]] bool has_noise() const {
+    return std::string_view(state_dtype) != "fp32" || std::string_view(master) == "stochastic";
+  }
 };
 
 /// Between them they use every codec.
@@ -55,17 +59,22 @@ class SameBits : public testing::TestWithParam<const char*> {};
 TEST_P(SameBits, FromEveryRuleAndFormatOnAnyNumberOfThreads) {
   const std::vector<std::string> sets = instruction_sets();
   if (std::ranges::find(sets, GetParam()) == sets.end()) GTEST_SKIP() << "this CPU cannot run " << GetParam();
-  std::size_t digest = 0;
+  std::uint64_t digests[2] = {};
   for (const Options& rule : every_rule()) {
     for (const Storage& storage : kStorages) {
       const Snapshot outcome = train(rule, storage, GetParam(), 3);
       EXPECT_EQ(differences(outcome, train(rule, storage, sets.front(), 1)), "")
           << Value(rule).repr() << " " << name_of(storage.dtype) << " " << storage.master;
-      for (const auto& entry : outcome) digest = 31 * digest + std::hash<std::string>()(entry.second);
+      std::uint64_t& digest = digests[storage.has_noise() ? 1 : 0];
+      for (const auto& entry : outcome) {
+        for (const unsigned char byte : entry.second) digest = (digest ^ byte) * 0x100000001b3U;
+      }
     }
   }
-  // `make test-portable` compares this line between processors.
-  std::cout << "digest " << digest << '\n';
+  // The same on every processor. The first is that of release 0.1.0; the second depends on the rounding
+  // noise.
+  EXPECT_EQ(digests[0], 4002149713059315374U);
+  EXPECT_EQ(digests[1], 1135348926962415448U);
 }
 
 #if defined(__x86_64__)

@@ -5,6 +5,7 @@ weights after 3 more.
 """
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import schuss
+from ranks import on_ranks
 
 FILES = Path(__file__).with_name("format-1")
 RECIPES = json.loads((FILES / "recipes.json").read_text("utf-8"))
@@ -74,6 +76,16 @@ def test_a_folder_of_save_checkpoint_loads_and_goes_on_as_it_did():
 
     assert schuss.load_checkpoint(FILES / "folder", model, opt) == {"step": 5}
     assert_goes_on_as_it_did(model, opt, torch.load(FILES / "everything.pt", weights_only=True))
+
+
+def continue_from_pickle(name):
+    saved = torch.load(FILES / "pickles.pt", weights_only=True)[name]
+    assert_goes_on_as_it_did(*pickle.loads(saved["pickle"]), saved)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Muon", "build", "sharded"])
+def test_a_pickled_optimizer_goes_on_as_it_did(name):
+    on_ranks(1, continue_from_pickle, name)
 
 
 def test_a_recipe_file_gives_the_groups_and_rates_that_it_did():
