@@ -148,9 +148,10 @@ void Adapter::add(Held held, std::size_t group, std::size_t id, nb::handle optio
   if (held.name) nb::try_cast(held.name, parameter.name);
   const std::optional<TensorView> weight = plain_ ? try_view(held.parameter) : std::nullopt;
   if (weight && has_grad) parameter.grad = try_view(held.grad);
-  // A lazily negated gradient does not hold its own values.
-  const bool direct =
-      weight && (!has_grad || (parameter.grad && held.grad.attr(key("is_neg"))().is(Py_False)));
+  // Neither a ZeroTensor nor a lazily negated gradient holds its own values.
+  const bool direct = weight && (!has_grad || (parameter.grad && parameter.grad->data != nullptr &&
+                                               held.grad.attr(key("is_neg"))().is(Py_False)));
+  held.options = nb::borrow(options);
   Held& kept = held_[id] = std::move(held);
   if (direct) {
     parameter.weight = *weight;
@@ -228,6 +229,14 @@ TensorView Adapter::create(std::size_t parameter, const StateSpec& spec, Device 
   const nb::object tensor =
       held.local ? held.local.attr("create")(spec) : host_.attr("create")(held.parameter, spec);
   return view(tensor, "the new state of " + describe(parameter));
+}
+
+void Adapter::convert(std::size_t parameter, const StateSpec& spec) {
+  const Held& held = held_[parameter];
+  const nb::object stand_in =
+      held.local ? held.local
+                 : host_.attr("stand_in")(held.parameter, nb::none(), held.options, describe(parameter));
+  stand_in.attr("convert")(spec.name, describe(parameter));
 }
 
 std::shared_ptr<void> Adapter::scratch(std::size_t bytes, Device device) {

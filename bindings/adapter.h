@@ -56,12 +56,13 @@ class Adapter final : public Allocator {
 
   std::optional<TensorView> find(std::size_t parameter, const char* name) override;
   TensorView create(std::size_t parameter, const StateSpec& spec, Device device) override;
+  void convert(std::size_t parameter, const StateSpec& spec) override;
   std::shared_ptr<void> scratch(std::size_t bytes, Device device) override;
   void* stream(Device device) override;
 
  private:
   struct Held {
-    nb::object parameter, name, grad, state, local;
+    nb::object parameter, name, grad, state, local, options;
     Device device;
   };
 

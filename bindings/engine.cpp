@@ -27,7 +27,11 @@ class Engine {
   /// Returns the parameters that take part. Other threads wait until this one calls `release`.
   nb::list begin(const nb::list& groups, const nb::dict& state, nb::handle host, std::string_view operation,
                  bool needs_grad, int threads, nb::handle loss, std::optional<std::int64_t> tokens, int part,
-                 const std::optional<std::vector<Adapter::ParameterIndex>>& only) {
+                 const std::optional<std::vector<Adapter::ParameterIndex>>& only, nb::handle grad_scale,
+                 nb::handle found_inf) {
+    const auto scalar = [](nb::handle tensor, const char* what) {
+      return tensor.is_none() ? std::nullopt : std::optional(view(tensor, what));
+    };
     stepping_ = exclusive();
     adapter_.read(groups, state, host, needs_grad, only);
     ranks_.clear();
@@ -36,8 +40,10 @@ class Engine {
     const nb::object norm_group = host.attr("norm_group");
     optimizer_.begin(read_groups(groups), adapter_.parameters(),
                      {.threads = threads,
-                      .loss = loss.is_none() ? std::nullopt : std::optional(view(loss, "'loss'")),
+                      .loss = scalar(loss, "'loss'"),
                       .tokens = tokens,
+                      .grad_scale = scalar(grad_scale, "'grad_scale'"),
+                      .found_inf = scalar(found_inf, "'found_inf'"),
                       .algebra = &torch_algebra(),
                       .axes = axes,
                       .norm_group = norm_group.is_none() ? nullptr : &ranks_.emplace_back(norm_group),
@@ -148,6 +154,7 @@ void bind_options(nb::module_& module) {
 
 void bind_engine(nb::module_& module) {
   module.def("version", &version);
+  module.def("is_plain", &is_plain);
   module.def("instruction_set", &instruction_set);
   module.def("instruction_sets", &instruction_sets);
   module.def("precompile",
@@ -161,7 +168,8 @@ void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<std::string>())
       .def("begin", &Engine::begin, "groups"_a, "state"_a, "host"_a, "operation"_a, "needs_grad"_a,
-           "threads"_a, "loss"_a.none(), "tokens"_a.none(), "part"_a = 0, "only"_a = nb::none())
+           "threads"_a, "loss"_a.none(), "tokens"_a.none(), "part"_a = 0, "only"_a = nb::none(),
+           "grad_scale"_a = nb::none(), "found_inf"_a = nb::none())
       .def("allocate", &Engine::allocate)
       .def("release", &Engine::release)
       .def("needs_measuring",

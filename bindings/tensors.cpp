@@ -61,10 +61,17 @@ constexpr std::pair<Code, std::uint8_t> kTypes[] = {{Code::Float, 32}, {Code::Bf
                                                     {Code::Float, 64}, {Code::Int, 32},    {Code::Int, 16},
                                                     {Code::Int, 8},    {Code::UInt, 8}};
 
+bool is_tensor_or_parameter(nb::handle object) {
+  return Py_TYPE(object.ptr()) == torch().tensor || Py_TYPE(object.ptr()) == torch().parameter;
+}
+
 }  // namespace
 
 bool is_plain(nb::handle object) {
-  return Py_TYPE(object.ptr()) == torch().tensor || Py_TYPE(object.ptr()) == torch().parameter;
+  if (is_tensor_or_parameter(object)) return true;
+  if (!is_tensor(object)) return false;
+  const nb::object own = object.type().attr("__torch_dispatch__");
+  return own.is(nb::getattr(nb::handle(torch().tensor), "__torch_dispatch__"));
 }
 
 bool is_tensor(nb::handle object) { return PyObject_TypeCheck(object.ptr(), torch().tensor) != 0; }
@@ -95,7 +102,7 @@ std::optional<TensorView> try_view(nb::handle tensor) {
 }
 
 void prefetch(nb::handle object) {
-  if (!is_plain(object)) return;
+  if (!is_tensor_or_parameter(object)) return;
   // torch keeps a pointer to its own record right after the object's header. Were that to change, this would
   // only fetch something useless.
   const char* record = nullptr;

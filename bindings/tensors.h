@@ -11,7 +11,8 @@ namespace schuss::python {
 
 namespace nb = nanobind;
 
-/// Whether the object is a torch.Tensor or a Parameter, and no subclass that may mean something else.
+/// Whether the object is a tensor whose values lie in its own memory. A subclass that has a
+/// `__torch_dispatch__`, such as DTensor, may keep them anywhere.
 bool is_plain(nb::handle object);
 bool is_tensor(nb::handle object);
 

@@ -51,6 +51,10 @@ struct StepInputs {
   std::optional<TensorView> loss = {};
   /// Tokens in this step's batch, for schedules that count them.
   std::optional<std::int64_t> tokens = {};
+  /// From a loss scaler outside the engine, such as torch's GradScaler; one element each, and the same on
+  /// every rank. Gradients are divided by `grad_scale`. If `found_inf` is not 0 the step is skipped, and
+  /// neither schedules nor `loss_scale` count it. On the GPU the host reads neither.
+  std::optional<TensorView> grad_scale = {}, found_inf = {};
 
   /// For matrix rules.
   LinearAlgebra* algebra = nullptr;

@@ -62,12 +62,17 @@ SCHUSS_INLINE void judge(const Launch& l) {
     report = {.totals = report.totals,
               .clock = progress.clock,
               .loss_scale = step.loss_scale.dynamic ? progress.loss_scale.scale : step.loss_scale.initial};
+    report.loss_scale *= step.grad_scale.read();
     report.clock.batch_tokens = step.tokens;
   }
   Totals totals = l.ranks > 0 ? Totals{} : report.totals;
   for (i32 rank = 0; rank < l.ranks; ++rank) totals.add(reinterpret_cast<const Totals*>(l.gathered)[rank]);
   report.squares += totals.squares;
   report.zeros += totals.zeros;
+  if (step.found_inf.read() != 0) {
+    report.skip = Skip::kScaler;
+    return;
+  }
 
   Skip skip = step.skip_nonfinite && totals.nonfinite > 0 ? Skip::kGradient : Skip::kNone;
   if (step.kind == StepRecord::kWhole) {

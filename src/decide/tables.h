@@ -209,7 +209,8 @@ struct Totals {
   }
 };
 
-enum class Skip : u8 { kNone, kGradient, kLoss, kSpike };
+/// A skip that the host's loss scaler asks for gets no Notice.
+enum class Skip : u8 { kNone, kGradient, kLoss, kSpike, kScaler };
 
 struct Report {
   Totals totals;
@@ -257,6 +258,7 @@ struct StepRecord {
   i64 skip_window = 0;
   i64 tokens = 0;
   Scalar loss;
+  Scalar grad_scale = {1}, found_inf;  ///< From the host's loss scaler.
   LossScaleOptions loss_scale;
 };
 

@@ -35,14 +35,20 @@ void OptionReader::keep(std::string_view key, const Value& value) {
 }
 
 void OptionReader::number(std::string_view key, double& value, rules::Bound bound) {
-  if (const Value* given = find(key)) value = read_number(key, *given, range_of(bound));
+  number(key, value, range_of(bound));
+}
+
+void OptionReader::number(std::string_view key, double& value, Range range) {
+  if (const Value* given = find(key)) value = read_number(key, *given, range);
   keep(key, value);
 }
 
 void OptionReader::optional(std::string_view key, double& value, rules::Bound bound) {
-  if (const Value* given = find(key)) {
-    value = given->is_none() ? kUnset : read_number(key, *given, range_of(bound));
-  }
+  optional(key, value, range_of(bound));
+}
+
+void OptionReader::optional(std::string_view key, double& value, Range range) {
+  if (const Value* given = find(key)) value = given->is_none() ? kUnset : read_number(key, *given, range);
   keep(key, value == kUnset ? Value() : Value(value));
 }
 

@@ -10,6 +10,10 @@
 
 namespace schuss {
 
+/// For the learning rate and weight decay of a running optimizer. A scheduler that runs past its end takes
+/// them a little below 0, and torch steps with that.
+constexpr Range kScheduledRange = {.low = kUnset, .open_low = true};
+
 /// Fills a struct of options from a dictionary. The struct's `describe` names each member once; reading,
 /// checking and listing the defaults all go through that one description.
 class OptionReader {
@@ -21,6 +25,8 @@ class OptionReader {
   void number(std::string_view key, double& value, rules::Bound bound);
   /// None is kUnset.
   void optional(std::string_view key, double& value, rules::Bound bound);
+  void number(std::string_view key, double& value, Range range);
+  void optional(std::string_view key, double& value, Range range);
   void pair(std::string_view key, double (&values)[2], rules::Bound bound);
   void count(std::string_view key, i64& value, Range range = {.low = 0});
   void flag(std::string_view key, bool& value);

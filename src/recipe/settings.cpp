@@ -86,17 +86,17 @@ void read_matrix_rule(OptionReader& option, Settings& s) {
   s.record.options = s.rule->read(reader);
 }
 
-void describe_rule(OptionReader& option, Settings& s) {
+void describe_rule(OptionReader& option, Settings& s, Range rates = {.low = 0}) {
   const RuleInfo& rule = *s.rule;
   GroupRecord& record = s.record;
   record.lr.value = rule.lr;
   record.weight_decay = rule.weight_decay;
   if (rule.lr == kUnset) {
-    option.optional("lr", record.lr.value, Bound::kNonNegative);
+    option.optional("lr", record.lr.value, rates);
   } else {
-    option.number("lr", record.lr.value, Bound::kNonNegative);
+    option.number("lr", record.lr.value, rates);
   }
-  option.number("weight_decay", record.weight_decay, Bound::kNonNegative);
+  option.number("weight_decay", record.weight_decay, rates);
   if (rule.matrix != nullptr) {
     read_matrix_rule(option, s);
   } else {
@@ -215,7 +215,8 @@ Settings::Settings(const Options& options, Dict* values)
     : named(&find_rule(options.at("rule"))), rule(named->rule) {
   check_keys(options, *named);
   OptionReader option(options, named->preset, values);
-  describe_rule(option, *this);
+  // `values` is asked for where options are first stated; without it they may come from a scheduler.
+  describe_rule(option, *this, values != nullptr ? Range{.low = 0} : kScheduledRange);
   describe_engine(option, *this);
 
   if (rule->sets_rate(record.options)) {

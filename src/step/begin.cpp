@@ -81,6 +81,8 @@ void Optimizer::Engine::describe_step(const StepInputs& inputs, const std::vecto
         " needs every gradient before the first update, so it cannot go with 'in_backward'. Leave one "
         "out; 'max_grad_norm_ratio', 'max_grad_value' and a constant 'loss_scale' do work there.");
   }
+  if (inputs.part != StepInputs::whole && (inputs.grad_scale || inputs.found_inf))
+    throw Error("a step in parts cannot take 'grad_scale' or 'found_inf'. Use a constant 'loss_scale'.");
   if (inputs.loss && !spikes)
     throw Error("the step was given a 'loss', but only 'skip_sigma' uses one. Set that.");
   if (inputs.tokens.value_or(0) < 0)
@@ -181,11 +183,13 @@ void Optimizer::Engine::distribute(StepTables& tables, std::span<const Group> gr
   for (std::size_t index = 0; index < active_.size(); ++index) {
     DeviceQueue& p = *active_[index];
     if (inputs.loss) tables.step.loss = scalar(*inputs.loss, "loss", p);
+    if (inputs.grad_scale) tables.step.grad_scale = scalar(*inputs.grad_scale, "grad_scale", p);
+    if (inputs.found_inf) tables.step.found_inf = scalar(*inputs.found_inf, "found_inf", p);
     for (std::size_t i = 0; i < groups.size(); ++i) {
       const std::optional<TensorView>& tensor = groups[i].lr;
       if (!tensor || groups_[i]->rule->sets_rate(groups_[i]->record.options)) continue;
       Scalar& lr = tables.groups[i].lr = scalar(*tensor, "lr", p);
-      read_number("lr", lr.value, {.low = 0});
+      read_number("lr", lr.value, kScheduledRange);
     }
     std::vector<TensorRecord> records;
     records.reserve(binding_.tensors.size());

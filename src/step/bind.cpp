@@ -114,13 +114,17 @@ void check_state(const BindRequest& request, const Parameter& p, const StateSpec
 
 /// Attaches the state that exists, and says whether that is all of it.
 bool find_state(const BindRequest& request, const Parameter& p, const StorageLayout& layout,
-                Allocator& allocator, TensorRecord& record, BoundMatrix* matrix) {
+                Allocator& allocator, bool may_convert, TensorRecord& record, BoundMatrix* matrix) {
   bool complete = true;
   int moments = 0;
   int found_moments = 0;
   layout.each_state([&](const StateSpec& spec, StateRole slot) {
     if (spec.owned && !is_owned(p)) return;
-    const std::optional<TensorView> state = allocator.find(record.id, spec.name);
+    std::optional<TensorView> state = allocator.find(record.id, spec.name);
+    if (state && may_convert && (state->dtype != spec.dtype || state->shape != spec.shape)) {
+      allocator.convert(record.id, spec);
+      state = allocator.find(record.id, spec.name);
+    }
     const int moment = slot.kind == StateRole::kWords || slot.kind == StateRole::kLine ? 1 : 0;
     moments += moment;
     complete &= state.has_value();
@@ -197,7 +201,7 @@ void bind(const BindRequest& request, Allocator& allocator, bool may_create, Bin
                                                       is_owned(p), p.sharded_over != 0,
                                                       std::vector<TensorView>(layout.owned.size())});
     }
-    if (!find_state(request, p, layout, allocator, record, matrix)) {
+    if (!find_state(request, p, layout, allocator, may_create, record, matrix)) {
       if (!may_create) refuse(request, p, "has no state yet. Run one step before capturing a CUDA graph.");
       incomplete.emplace_back(&p, out.tensors.size());
     }

@@ -113,8 +113,8 @@ void Optimizer::Engine::restore(std::span<const Group> groups, const Dict& saved
     if (group == groups.size()) fields.refuse("has more groups than the optimizer. Pass the same groups.");
     Fields own(name, value);
     double* counter = ledger.counters[group].values;
-    for (const char* key : groups_[group++]->rule->counters)
-      *counter++ = own.number(key, {.low = 0}).value_or(0);
+    for (const std::string_view key : groups_[group++]->rule->counters)
+      *counter++ = own.number(key, key == "scheduled_lr" ? kScheduledRange : Range{.low = 0}).value_or(0);
     return value;
   });
 

@@ -58,8 +58,15 @@ def test_groups_must_agree_on_what_holds_for_the_whole_step():
         ).step()
 
 
-class Subclass(torch.Tensor):
-    pass
+class Sealed(torch.Tensor):
+    """A wrapper subclass that implements no operation."""
+
+    def __new__(cls, like):
+        return cls._make_wrapper_subclass(cls, like.shape, device=like.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        return NotImplemented
 
 
 def with_grad(tensor, grad=None):
@@ -78,7 +85,7 @@ BAD_PARAMETERS = {
     "is complex64": lambda good: with_grad(good.cfloat()),
     "is int16": lambda good: with_grad(good.short()),
     "is on the device 'meta'": lambda good: with_grad(good.to("meta")),
-    "is a Subclass": lambda good: with_grad(good.clone().as_subclass(Subclass)),
+    "is a Sealed": lambda good: with_grad(Sealed(good), good.clone()),
     "is an expanded view": lambda good: with_grad(good.clone().expand(2, 4, 4)),
     "has 9 dimensions": lambda good: with_grad(good.new_ones([1] * 9)),
     "has no memory": lambda good: without_memory(with_grad(good.clone())),
@@ -107,7 +114,6 @@ def test_a_parameter_that_cannot_be_updated_is_named_and_its_neighbours_are_spar
     [
         ("exp_avg", lambda x: x[:2]),
         ("exp_avg", lambda x: x.flatten()),
-        ("exp_avg", lambda x: x.bfloat16()),
         ("exp_avg", lambda x: x.long()),
         ("exp_avg", lambda x: x.to_sparse()),
         ("exp_avg", lambda x: x.to("meta")),

@@ -1,10 +1,20 @@
 """Tensors whose memory is not what a flat loop expects."""
 
+import copy
+
 import pytest
 import torch
 
 import schuss
-from support import assert_near, assert_same_bits, give_gradients, master_of, random_parameters, twins_of
+from support import (
+    assert_near,
+    assert_same_bits,
+    give_gradients,
+    master_of,
+    random_parameters,
+    snapshot,
+    twins_of,
+)
 
 
 def transposed(x):
@@ -109,3 +119,63 @@ def test_a_tensor_listed_twice_is_updated_once(device):
         opt = schuss.SGD([p, p], lr=1.0)
     opt.step()
     assert (p == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((64, 64, 3, 3), channels_last), ((64, 4, 2, 32), channels_last), ((1024, 4), transposed)],
+)
+def test_8_bit_state_does_not_depend_on_the_order_of_a_weights_dimensions(shape, layout, device):
+    (plain,) = random_parameters([shape], device)
+    params = [plain, torch.nn.Parameter(layout(plain.detach().clone()))]
+    opts = [schuss.AdamW([p], state_dtype="int8") for p in params]
+    for _ in range(3):
+        give_gradients(params[:1], params[1:])
+        for opt in opts:
+            opt.step()
+            opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+    assert_same_bits(*map(snapshot, opts))
+
+
+class Tagged(torch.nn.Parameter):
+    pass
+
+
+class Traced(torch.Tensor):
+    """Its results are of its own class, by the default __torch_function__."""
+
+
+def float8_wrapper(x):
+    torchao = pytest.importorskip("torchao.float8.fsdp_utils")
+    return torch.nn.Parameter(torchao.WeightWithDynamicFloat8CastTensor(x, None, torch.float8_e4m3fn))
+
+
+@pytest.mark.parametrize("layout", [torch.clone, transposed])
+@pytest.mark.parametrize(
+    "subclass", [Tagged, lambda x: torch.nn.Parameter(x.as_subclass(Traced)), float8_wrapper]
+)
+def test_a_parameter_of_a_subclass_trains_as_a_plain_one_and_has_plain_state(subclass, layout, device):
+    values = layout(torch.randn(8, 8).to(device, torch.bfloat16))
+    params = [torch.nn.Parameter(values.clone()), subclass(values)]
+    opts = [schuss.AdamW([p], lr=0.01) for p in params]
+    for _ in range(3):
+        slope = torch.randn(8, 8, device=device)
+        for p, opt in zip(params, opts, strict=True):
+            opt.zero_grad()
+            (p * slope).sum().backward()
+            opt.step()
+            assert {type(entry) for entry in opt.state[p].values()} == {torch.Tensor}
+            opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+    assert (params[0] == params[1]).all()
+    assert_same_bits(*(opt.state[p] for p, opt in zip(params, opts, strict=True)))
+
+
+@pytest.mark.parametrize("layout", [torch.clone, transposed])
+def test_a_zero_tensor_is_a_gradient_of_zeros(layout, device):
+    params = [layout(torch.randn(8, 8, device=device)).requires_grad_()]
+    twins = twins_of(params)
+    for (p,), opt in ((params, schuss.AdamW(params, lr=0.1)), (twins, torch.optim.AdamW(twins, lr=0.1))):
+        for grad in (torch.ones_like(p), torch._efficientzerotensor(p.shape, device=p.device)):
+            p.grad = grad
+            opt.step()
+    assert_near(params, twins)

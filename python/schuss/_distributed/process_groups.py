@@ -19,8 +19,12 @@ if TYPE_CHECKING:
 
     from schuss._distributed.rank_plan import RankPlan
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _LAID_OUT = ("shard", "reduce_grads", "offload", "rule", "rank")  # GaLore is a matrix rule only with a rank
+
+
+def _is_dtensor(param: Tensor) -> bool:
+    """Without importing it."""
+    return hasattr(param, "device_mesh")
 
 
 @dataclass
@@ -86,7 +90,7 @@ class ProcessGroups:
                 "FullyShardedDataParallel shows the optimizer flat pieces without their place in the tensor, "
                 "so norms and checkpoints would be wrong. Use torch.distributed.fsdp.fully_shard."
             )
-        is_sharded = any(g.get("shard") for g in groups) or any(type(p) not in _PLAIN for p in params)
+        is_sharded = any(g.get("shard") for g in groups) or any(map(_is_dtensor, params))
         self._check_owned_state_stays(groups)
         shares = any(self.shares_work(p, group, rule) for group in groups for p in group["params"])
         if not is_sharded and self.norm is None and (not shares or any(g.get("offload") for g in groups)):
@@ -100,7 +104,7 @@ class ProcessGroups:
 
     def _check_owned_state_stays(self, groups: list[Group]) -> None:
         for number, group in enumerate(groups):
-            plain = (p for p in group["params"] if type(p) in _PLAIN and p in self.deeds)
+            plain = (p for p in group["params"] if not _is_dtensor(p) and p in self.deeds)
             if not group.get("shard") and any(self.deeds[p].matrix.keeps_state for p in plain):
                 raise ValueError(
                     f"group {number} no longer has 'shard', but each of its matrices has its state on one "

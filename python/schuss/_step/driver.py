@@ -9,12 +9,14 @@ from torch import Tensor
 
 from schuss import _engine
 from schuss._checkpoint.formats import scale_name
+from schuss._step import assigned_state
 
 Group = dict[str, Any]
 State = MutableMapping[Tensor, dict[str, Any]]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MAX_DIMENSIONS = 8
+_copyable_subclasses: set[type] = set()
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -25,8 +27,6 @@ def check_plain(tensor: Tensor, what: str) -> None:
     """Refuses a tensor whose memory the engine could not use even through a copy."""
     if tensor.layout != torch.strided:
         raise ValueError(f"{what} is sparse. Make it dense; for an Embedding, pass sparse=False.")
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
-        raise ValueError(f"{what} is a {type(tensor).__name__}, whose memory is unknown. Use a plain tensor.")
     if tensor.dtype not in _FLOATS:
         raise ValueError(
             f"{what} is {dtype_name(tensor)}, but must be float32, bfloat16 or float16. Convert it."
@@ -35,6 +35,27 @@ def check_plain(tensor: Tensor, what: str) -> None:
         raise ValueError(f"{what} is on the device '{tensor.device}'. Move it to the CPU or a CUDA device.")
     if tensor.ndim > _MAX_DIMENSIONS:
         raise ValueError(f"{what} has {tensor.ndim} dimensions, but may have {_MAX_DIMENSIONS}. Merge some.")
+    if not _engine.is_plain(tensor) and type(tensor) not in _copyable_subclasses:
+        try:
+            tensor.detach().clone().copy_(_plain_copy(tensor.detach()))
+        except Exception as error:
+            raise ValueError(
+                f"{what} is a {type(tensor).__name__}, which copy_() cannot read or write. Unwrap it."
+            ) from error
+        _copyable_subclasses.add(type(tensor))
+
+
+def _plain_copy(tensor: Tensor) -> Tensor:
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    copy.copy_(tensor)
+    return copy
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """The tensor's values in contiguous memory. A ZeroTensor has no memory at all."""
+    if _engine.is_plain(tensor) and not tensor._is_zerotensor():
+        return tensor.resolve_neg().contiguous()
+    return _plain_copy(tensor)
 
 
 def check_parameter(param: Tensor, grad: Tensor | None, name: str) -> None:
@@ -89,10 +110,12 @@ class StandIn:
         self._order: list[int] | None = None
         weight = self.part(param)
         may_reorder = self.shard is None and not weight.is_contiguous()
-        if may_reorder and self._is_elementwise():
-            self._order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
+        if may_reorder and _engine.is_plain(weight):
+            order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
+            if self._is_elementwise(weight.shape) and self._is_elementwise(weight.permute(order).shape):
+                self._order = order
         self.weight = self._writable(weight)
-        self.grad = None if grad is None else self._ordered(self.part(grad)).resolve_neg().contiguous()
+        self.grad = None if grad is None else _readable(self._ordered(self.part(grad)))
 
     @property
     def is_owner(self) -> bool:
@@ -104,17 +127,20 @@ class StandIn:
 
     def values(self) -> Tensor:
         """This rank's weights, where the user keeps them."""
-        return self.part(self.param)
+        values = self.part(self.param)
+        return values if _engine.is_plain(values) else self.weight
 
-    def specs(self) -> list[_engine.StateSpec]:
-        shape = self.part(self.param).shape
+    def specs(self, shape: Sequence[int] | None = None) -> list[_engine.StateSpec]:
+        shape = self.part(self.param).shape if shape is None else shape
         return _engine.state_specs(self.group, self.driver.rule, dtype_name(self.param), shape, self.shard)
 
     def allocate(self, spec: _engine.StateSpec) -> Tensor:
         """Zeros for a state entry, in the form in which `optimizer.state` holds it."""
         dtype = getattr(torch, spec.dtype)
         if spec.extent == "element" and self._order is not None:
-            return torch.zeros_like(self.part(self.param), dtype=dtype)
+            return torch.empty_permuted(
+                self.param.shape, self._order, dtype=dtype, device=self.param.device
+            ).zero_()
         return torch.zeros(spec.shape, dtype=dtype, device=self.param.device)
 
     def unwrap(self, entry: Tensor) -> Tensor:
@@ -125,7 +151,7 @@ class StandIn:
         entry = self.driver.state.get(self.param, {}).get(name)
         if name == "step" and entry is not None and getattr(entry, "device", None) != self.weight.device:
             entry = self.driver.adopt(self.param, name, self.weight.device)
-        if not isinstance(entry, Tensor):
+        if not isinstance(entry, Tensor) or entry.layout != torch.strided:
             return entry
         if name not in self._found:
             self._found[name] = self._writable(self.unwrap(entry))
@@ -135,12 +161,17 @@ class StandIn:
         self.driver.state[self.param][spec.name] = self.allocate(spec)
         return self.find(spec.name)
 
+    def convert(self, key: str, name: str) -> None:
+        assigned_state.convert(self, key, name)
+        self._found.pop(key, None)
+
     def commit(self) -> None:
         for original, copy in self._copies:
             original.copy_(copy)
 
-    def _is_elementwise(self) -> bool:
-        by_element = all(spec.extent in ("element", "scalar") for spec in self.specs())
+    def _is_elementwise(self, shape: Sequence[int]) -> bool:
+        """Whether state is 8-bit depends on the last dimension, so it may differ between two orders."""
+        by_element = all(spec.extent in ("element", "scalar") for spec in self.specs(shape))
         return by_element and not _engine.is_matrix_rule(self.group, self.driver.rule)
 
     def _ordered(self, tensor: Tensor) -> Tensor:
@@ -148,9 +179,9 @@ class StandIn:
 
     def _writable(self, tensor: Tensor) -> Tensor:
         tensor = self._ordered(tensor)
-        if tensor.is_contiguous():
+        if tensor.is_contiguous() and _engine.is_plain(tensor):
             return tensor
-        self._copies.append((tensor, tensor.contiguous()))
+        self._copies.append((tensor, _plain_copy(tensor)))
         return self._copies[-1][1]
 
 
@@ -198,7 +229,7 @@ class StepDriver:
         if name == "step" and (entry.numel() == 1 if is_tensor else isinstance(entry, Real)):
             entry = torch.tensor(float(entry), dtype=torch.float32, device=device or param.device)
         elif is_tensor and entry.layout == torch.strided:
-            entry = entry.contiguous()
+            entry = _readable(entry)
         self.state[param][name] = entry
         return entry
 

@@ -16,7 +16,7 @@ from schuss import _engine
 from schuss._checkpoint import match_parameters, state_dicts
 from schuss._distributed.collectives import mean_loss
 from schuss._distributed.process_groups import ProcessGroups
-from schuss._step import deepspeed_checks, in_backward, offload
+from schuss._step import deepspeed_checks, grad_scaler, in_backward, offload
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 
@@ -52,6 +52,9 @@ class Optimizer(torch.optim.Optimizer):
     # If so, a plain tensor in a group is a host's copy.
     _was_given_parameters = True
 
+    _has_scaled_a_loss = False
+    _scaler_call: grad_scaler.ScalerCall | None = None
+
     def __init__(self, params: ParamsT, rule: str = "adamw", **options: Any) -> None:
         options = _groups.checked(rule, {"rule": rule, **options})
         self._setup(params, options["rule"], {**_groups.rule_defaults(rule), **options})
@@ -69,6 +72,14 @@ class Optimizer(torch.optim.Optimizer):
         self._all_groups = self.param_groups  # ZeRO shows one at a time
         self._hooks = in_backward.GradientHooks()
         in_backward.claim(self)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return vars(self).get("_step_supports_amp_scaling", True) and grad_scaler.supports_amp_scaling(self)
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        vars(self)["_step_supports_amp_scaling"] = value
 
     def add_param_group(self, param_group: Group) -> None:
         with _engine.Uninterrupted():
@@ -131,6 +142,7 @@ class Optimizer(torch.optim.Optimizer):
         """What subclasses call: torch wraps each class's `step`, so hooks would fire twice through that."""
         if self._holds_copies():
             deepspeed_checks.check(self.param_groups, self._all_groups, self._rule)
+        grad_scale, found_inf = grad_scaler.take_inputs(self)
         if not self.state and self._only_asks_for_state():
             self._allocate()
             return
@@ -141,7 +153,8 @@ class Optimizer(torch.optim.Optimizer):
         if self._hooks.updated or in_backward.wanted(self.param_groups):
             self._hooks.finish(self, loss)
         else:
-            self._run("step", loss=None if loss is None else mean_loss(loss), tokens=tokens)
+            loss = None if loss is None else mean_loss(loss)
+            self._run("step", loss=loss, tokens=tokens, grad_scale=grad_scale, found_inf=found_inf)
         self._warn_of_two_schedules()
         self._warn_of_no_hessian()
 
@@ -169,6 +182,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times `loss_scale`, to call `backward` on. The step unscales."""
+        self._has_scaled_a_loss = True
         scale = self._engine.loss_scale(self.param_groups)
         return loss.float() * (scale.to(loss.device) if scale.is_cuda else scale)
 
@@ -276,6 +290,8 @@ class Optimizer(torch.optim.Optimizer):
         tokens: int | None = None,
         part: int = 0,
         only: list[in_backward.ParameterIndex] | None = None,
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
     ) -> None:
         driver = self._driver()
         driver.prepare(needs_grad)
@@ -294,6 +310,8 @@ class Optimizer(torch.optim.Optimizer):
                 tokens,
                 part,
                 only,
+                grad_scale,
+                found_inf,
             )
             # So that autograd notices a backward pass through a graph that saw the old weights.
             torch.autograd.graph.increment_version(params)
