@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from schuss import _engine
+from schuss._checkpoint.formats import MASTERS, scale_name
 from schuss._distributed.driver import ShardedStandIn, local_tensor
-from schuss._distributed.rank_plan import LocalShard
-from schuss._step.driver import StandIn, owned_keys
+from schuss._distributed.rank_plan import LocalShard, PlacedParameter
+from schuss._step.driver import Group, StandIn, owned_keys
 
 
 def _is_part(entry: DTensor, local_shard: LocalShard) -> bool:
@@ -38,7 +39,26 @@ def own_part(stand_in: StandIn, saved: Mapping[str, Any], name: str) -> dict[str
                 "schuss.save_checkpoint, or save what full_state_dict() returns."
             )
         wholes[key] = own[key]
-    return own if local_shard is None else own | _cut(wholes, stand_in, local_shard, name)
+    if local_shard is None:
+        return own
+    own |= _cut(wholes, stand_in, local_shard, name)
+    return reorder_lines(own, local_shard, stand_in.group, stand_in.driver.rule, to_rank_order=True)
+
+
+def reorder_lines(
+    entries: Mapping[str, Any], shard: LocalShard, group: Group, rule: str, *, to_rank_order: bool
+) -> dict[str, Any]:
+    """Adafactor's state for each row and column is whole on every rank. The engine keeps it in rank order,
+    and a state dict in the tensor's own."""
+    entries = dict(entries)
+    for spec in _engine.state_specs(group, rule, "float32", shard.whole) if shard.interleaved else ():
+        entry = entries.get(spec.name)
+        if spec.extent not in ("row", "column") or spec.owned or not isinstance(entry, Tensor):
+            continue
+        if list(entry.shape) == spec.shape:
+            without = len(shard.whole) - (1 if spec.extent == "row" else 2)
+            entries[spec.name] = shard.reordered(entry, to_rank_order=to_rank_order, without=without)
+    return entries
 
 
 def _cut(wholes: dict[str, Tensor], stand_in: StandIn, local_shard: LocalShard, name: str) -> dict[str, Any]:
@@ -72,10 +92,66 @@ def _cut(wholes: dict[str, Tensor], stand_in: StandIn, local_shard: LocalShard, 
     return parts
 
 
+def room_for(
+    outline: Mapping[str, Tensor], placed: PlacedParameter | None, groups: list[Group], rule: str
+) -> dict[str, Tensor]:
+    """Empty tensors on the CPU for what this rank needs of one parameter's saved tensors, of which `outline`
+    has the shapes and dtypes. A matrix's owned state is read whole, and by its owner alone."""
+    shards: dict[str, LocalShard | None] = dict.fromkeys(outline, placed.local_shard if placed else None)
+    if placed and placed.has_owned_state:
+        specs = _engine.state_specs(groups[placed.group], rule, "float32", placed.param.shape)
+        # Saved options may call for owned state that the live ones do not know of, so what is cut is named.
+        shards |= dict.fromkeys(outline.keys() - {*MASTERS, *(s.name for s in specs if not s.owned)})
+        for key in () if placed.is_owner else owned_keys(specs):
+            shards.pop(key, None)
+    return {key: _room(outline[key], shard, scale_name(key) in outline) for key, shard in shards.items()}
+
+
+def _room(like: Tensor, shard: LocalShard | None, has_scales: bool) -> Tensor:
+    """Only this rank's part, unless torch cannot read it or 8-bit rows may have to be decoded whole."""
+    if (
+        shard is None
+        or shard.interleaved
+        or (like.ndim, like.shape[:-1]) != (len(shard.whole), shard.whole[:-1])
+        or (shard.column_parts > 1 and (has_scales or like.shape != shard.whole))
+    ):
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    return shard.wrap(torch.empty(shard.cut(like).shape, dtype=like.dtype, device="cpu"))
+
+
+def fill(room: Tensor, whole: Tensor) -> Tensor:
+    local_tensor(room).copy_(shard_of(room).cut(whole) if isinstance(room, DTensor) else whole)
+    return room
+
+
+def shard_of(tensor: DTensor) -> LocalShard:
+    return LocalShard.of(tensor.shape, tensor.device_mesh, tensor.placements)
+
+
 def gathered(entry: DTensor) -> Tensor:
     if entry.dtype != torch.int16:
         return entry.full_tensor()
     # No back end sends int16, but all of them send two bytes under another name.
-    part = local_tensor(entry).view(torch.float16)
-    disguised = LocalShard.of(entry.shape, entry.device_mesh, entry.placements).wrap(part)
-    return disguised.full_tensor().view(torch.int16)
+    return shard_of(entry).wrap(local_tensor(entry).view(torch.float16)).full_tensor().view(torch.int16)
+
+
+def with_contiguous_shards(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """torch.distributed.checkpoint takes every shard for one box. This replaces those that are not."""
+
+    def contiguous(entry: Any) -> Any:
+        if not isinstance(entry, DTensor) or not (shard := shard_of(entry)).interleaved:
+            return entry
+        placements = [Shard(shard.cuts[i]) if i in shard.cuts else p for i, p in enumerate(entry.placements)]
+        boxes = LocalShard.of(entry.shape, entry.device_mesh, placements)
+        return boxes.wrap(boxes.cut(gathered(entry)).clone(memory_format=torch.contiguous_format))
+
+    return {key: contiguous(entries[key]) for key in sorted(entries, key=str)}  # in one order on all ranks
+
+
+def placed_like(entries: Mapping[str, Any], originals: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `with_contiguous_shards`, which writes into the originals."""
+    restored = {key: entries[key] for key in originals}
+    for key, original in originals.items():
+        if isinstance(original, DTensor) and shard_of(original).interleaved:
+            restored[key] = fill(original, gathered(entries[key]))
+    return restored

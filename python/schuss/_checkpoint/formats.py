@@ -10,7 +10,8 @@ from torch import Tensor
 
 from schuss import _engine
 
-MASTERS = {"weight_remainder": (torch.int16, torch.int8), "master_weight": (torch.float32,)}
+# An int32 remainder holds the values of an int16 one.
+MASTERS = {"weight_remainder": (torch.int16, torch.int8, torch.int32), "master_weight": (torch.float32,)}
 
 _BNB_NESTED = "__bnb_optimizer_quant_state__"
 _BNB_BLOCKS = (256, 2048)  # since release 0.44, and before
@@ -52,6 +53,8 @@ def write_field(rule: str, name: str, source: Sequence[Tensor], target: Sequence
 
 def write_master(weight: Tensor, source: Tensor, target: Tensor) -> None:
     """Each side is a remainder or a whole master."""
+    if source.dtype == torch.int32:
+        source = source.to(torch.int16)
     if source.dtype == target.dtype or (source.is_floating_point() and target.is_floating_point()):
         target.copy_(source)
         return

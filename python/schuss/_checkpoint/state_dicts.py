@@ -96,7 +96,7 @@ def plain(saved: Mapping[str, Any], live: list[Group], driver: StepDriver) -> di
                 name = _groups.parameter_name(group, position, key)
                 stand_in = driver.stand_in(param, None, wide, name)
                 built = _state.Load(stand_in, _own_part(stand_in, entries, name), saved_group, name).build({})
-                state[key] = driver.with_owned(param, whole(built))
+                state[key] = driver.with_owned(param, whole(in_tensor_order(built, param, wide, driver.rule)))
     return {"state": state, "param_groups": groups}
 
 
@@ -110,6 +110,24 @@ def whole(entries: Mapping[str, Any]) -> dict[str, Any]:
             copied[key] = gathered(entries[key])
         copied[key] = copied[key].to("cpu", copy=True)
     return copied
+
+
+def with_tensor_order(saved: dict[str, Any], live: list[Group], rule: str) -> dict[str, Any]:
+    members = [(param, group) for group in live for param in group["params"]]
+    state = {
+        key: in_tensor_order(entries, *members[key], rule) if isinstance(key, int) else entries
+        for key, entries in saved["state"].items()
+    }
+    return {**saved, "state": state}
+
+
+def in_tensor_order(entries: dict[str, Any], param: Any, group: Group, rule: str) -> dict[str, Any]:
+    """A parameter's live state as it is saved. The two differ only under `_StridedShard`."""
+    if not _is_dtensor(param) or not any(hasattr(cut, "split_factor") for cut in param.placements):
+        return entries
+    from schuss._checkpoint.entries import reorder_lines, shard_of
+
+    return reorder_lines(entries, shard_of(param), group, rule, to_rank_order=False)
 
 
 def _is_dtensor(entry: object) -> bool:

@@ -20,11 +20,8 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from schuss import _engine
-from schuss._checkpoint.formats import MASTERS
-from schuss._distributed.collectives import Axis, first_problem, is_distributed
-from schuss._distributed.owners import owned_state
-from schuss._distributed.rank_plan import LocalShard
+from schuss._checkpoint.entries import placed_like, room_for, with_contiguous_shards
+from schuss._distributed.collectives import Axis, is_distributed, on_all_or_none
 from schuss._model import Inventory
 from schuss._step.driver import Group
 from schuss._step.optimizer import Optimizer
@@ -53,8 +50,8 @@ def save_checkpoint(
     state, groups = saved.pop("state"), saved.pop("param_groups")
     groups = [{**group, "params": [names[index] for index in group["params"]]} for group in groups]
     content = {
-        "model": get_model_state_dict(model),
-        "state": {names[index]: entries for index, entries in state.items()},
+        "model": with_contiguous_shards(get_model_state_dict(model)),
+        "state": {names[index]: with_contiguous_shards(state[index]) for index in sorted(state)},
         # A tuple is stored as it is, where dicts and lists would be taken apart.
         "run": ({**saved, "param_groups": groups}, dict(extra or {})),
     }
@@ -90,11 +87,12 @@ def load_checkpoint(
     content: dict[str, Any] = {"state": _room_for_state(stored, optimizer, names), "run": None}
     _quietly(load, content, path)
     saved, extra = content["run"]
-    install = _on_all_or_none(lambda: optimizer._loader({**saved, "state": content["state"]}, names))
+    everyone = [Axis()] if is_distributed() else []
+    install = on_all_or_none(lambda: optimizer._loader({**saved, "state": content["state"]}, names), everyone)
 
-    content = {"model": weights}
+    content = {"model": with_contiguous_shards(weights)}
     _quietly(load, content, path)
-    set_model_state_dict(model, content["model"])
+    set_model_state_dict(model, placed_like(content["model"], weights))
     optimizer._load(install)
     return dict(extra)
 
@@ -130,45 +128,24 @@ def _check_weights(weights: Mapping[str, Any], stored: Mapping[tuple[str, ...], 
             raise ValueError(f'"{name}" is {there} in {path}, but {here} in the model. Build the same model.')
 
 
-def _sharded_state(param: Tensor, group: Group, rule: str) -> set[str]:
-    specs = _engine.state_specs(group, rule, "float32", param.shape)
-    return {*MASTERS, *(spec.name for spec in specs if not spec.owned)}
-
-
 def _room_for_state(
     stored: Mapping[tuple[str, ...], Any], optimizer: Optimizer, names: list[str]
 ) -> dict[str, dict[str, Any]]:
-    """A matrix's owned state is read whole, and by its owner alone."""
     groups, rule = optimizer.param_groups, optimizer._rule
     plan = optimizer._process_groups.rank_plan(groups, rule)
-    parameters = dict(zip(names, plan.parameters.values(), strict=True)) if plan else {}
-    owned = {name: owned_state(m.param, groups[m.group], rule) for name, m in parameters.items() if m.courier}
-    # Saved options may call for owned state that the live ones do not know of, so what is cut is named.
-    sharded = {
-        name: _sharded_state(parameters[name].param, groups[parameters[name].group], rule) for name in owned
-    }
+    placed = dict(zip(names, plan.parameters.values(), strict=True)) if plan else {}
     state: dict[str, dict[str, Any]] = {}
+    outlines: dict[str, dict[str, Tensor]] = {}
     for name, key in (where[1:] for where in stored if where[0] == "state"):
-        placed = parameters.get(name)
-        if placed and not placed.is_owner and key in owned[name]:
-            continue
-        scales = stored.get(("state", name, f"{key}_scale"))
-        local_shard = placed.local_shard if placed and (not owned.get(name) or key in sharded[name]) else None
-        state.setdefault(name, {})[key] = _room_for(stored["state", name, key], local_shard, scales)
+        entry = stored["state", name, key]
+        if isinstance(entry, TensorStorageMetadata):
+            like = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+            outlines.setdefault(name, {})[key] = like
+        else:
+            state.setdefault(name, {})[key] = None
+    for name, outline in outlines.items():
+        state.setdefault(name, {}).update(room_for(outline, placed.get(name), groups, rule))
     return state
-
-
-def _room_for(stored: Any, local_shard: LocalShard | None, scales: Any) -> Tensor | None:
-    """Only this rank's part, unless 8-bit rows are cut: their blocks may have to be decoded whole."""
-    if not isinstance(stored, TensorStorageMetadata):
-        return None
-    dtype, shape = stored.properties.dtype, stored.size
-    if local_shard is None or len(shape) != len(local_shard.whole) or shape[:-1] != local_shard.whole[:-1]:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    if local_shard.column_parts > 1 and (scales is not None or shape != local_shard.whole):
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    part = local_shard.cut(torch.empty(shape, dtype=dtype, device="meta"))
-    return local_shard.wrap(torch.empty_like(part, device="cpu", memory_format=torch.contiguous_format))
 
 
 def _saves(folder: Path) -> dict[int, Path]:
@@ -202,18 +179,6 @@ def _first_rank_says(find: Callable[[], Any]) -> Any:
     if isinstance(answer[0], OSError):
         raise answer[0]
     return answer[0]
-
-
-def _on_all_or_none(check: Callable[[], Any]) -> Any:
-    """Only an owner sees what is wrong with its state. The others would go on, and wait for it."""
-    result, problem = None, None
-    try:
-        result = check()
-    except ValueError as error:
-        problem = str(error)
-    if problem := first_problem(problem, [Axis()] if is_distributed() else []):
-        raise ValueError(problem)
-    return result
 
 
 def _quietly(operation: Callable[..., Any], content: dict[str, Any], path: Path) -> None:

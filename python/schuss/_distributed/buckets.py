@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from schuss._distributed.collectives import Axis
-from schuss._distributed.rank_plan import share_of
+from schuss._distributed.placements import share_of
 
 BUCKET_BYTES = 128 << 20
 # On the CPU, copying a part of this size into a bucket and out again costs more than a message of its own.

@@ -1,11 +1,14 @@
 """Small exchanges between ranks. Each gathers and then combines locally, so all ranks get the same bits."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Result = TypeVar("Result")
 
 
 def is_distributed() -> bool:
@@ -42,6 +45,15 @@ class Axis:
         everyone = [None] * self.size
         dist.all_gather_object(everyone, own, self.group)
         return everyone
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The first rank's tensor. The others pass one of its shape and dtype, which may be on 'meta'."""
+        if self.rank != 0:
+            tensor = self.carrier(torch.empty(0, dtype=tensor.dtype, device="cpu")).new_empty(tensor.shape)
+        tensor = self.carrier(tensor).contiguous()
+        if tensor.numel():
+            dist.broadcast(tensor.view(-1).view(torch.uint8), group=self.group, group_src=0)
+        return tensor
 
     def all_gather(self, own: Tensor, everyone: Tensor) -> None:
         if own.device.type in self._carries:
@@ -81,6 +93,35 @@ def first_problem(own: str | None, axes: Iterable[Axis]) -> str | None:
     for axis in axes:
         own = next(filter(None, axis.exchange(own)), None)
     return own
+
+
+def on_all_or_none(check: Callable[[], Result], axes: Iterable[Axis]) -> Result:
+    """A ValueError on one rank is raised on all, or the others would go on and wait for that one."""
+    problem = None
+    try:
+        result = check()
+    except ValueError as error:
+        problem = str(error)
+    if problem := first_problem(problem, axes):
+        raise ValueError(problem)
+    return result
+
+
+def all_ranks_arrive(seconds: float) -> bool:
+    """Whether rank 0 may start a collective, because all other ranks call this too. They get True at once.
+
+    It goes through the store: a collective that ranks never join would hang, or pair with another."""
+    store, key = dist.distributed_c10d._get_default_store(), "schuss/arrived"
+    if dist.get_rank() != 0:
+        store.add(key, 1)
+        return True
+    others, deadline = dist.get_world_size() - 1, time.monotonic() + seconds
+    while store.add(key, 0) < others:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    store.add(key, -others)
+    return True
 
 
 def _plain(loss: Tensor) -> Tensor:

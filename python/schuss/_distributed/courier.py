@@ -41,6 +41,11 @@ class _Route:
             self._boxes[part] = self._local_shard.box_at(part) if self._local_shard else ()
         return self._boxes[part]
 
+    def reorder(self, whole: Tensor | None, *, to_rank_order: bool) -> None:
+        """Interleaved parts travel as boxes in rank order, but a matrix rule needs the matrix's own."""
+        if whole is not None and self._local_shard and self._local_shard.interleaved:
+            whole.copy_(self._local_shard.reordered(whole, to_rank_order=to_rank_order))
+
 
 class _Trip:
     """One parcel on this rank, for one way."""
@@ -137,9 +142,13 @@ class MeshCourier:
             if cut := [trip for trip in self._passing(trips, dim) if dim in trip.route.cuts]:
                 as_hub, as_spoke = self._lots(cut, dim)
                 _trade(axis, as_spoke, as_hub, cut[0].part)
+        for trip in trips:
+            trip.route.reorder(trip.whole, to_rank_order=False)
 
     def scatter(self, parcels: list[Parcel]) -> None:
         trips = self._trips(parcels)
+        for trip in trips:
+            trip.route.reorder(trip.whole, to_rank_order=True)
         for dim, axis in reversed(list(enumerate(self._axes))):
             passing = self._passing(trips, dim)
             if cut := [trip for trip in passing if dim in trip.route.cuts]:

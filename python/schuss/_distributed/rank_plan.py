@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor._utils import (
-    _compute_local_shape_and_global_offset,
-    compute_local_shape_and_global_offset,
-)
 
 from schuss import _engine
 from schuss._distributed import owners
 from schuss._distributed.collectives import Axis, Replicas
 from schuss._distributed.courier import MeshCourier
+from schuss._distributed.placements import Division, check_placements, divide, share_of, split_factor
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, Ranks
 
@@ -26,11 +24,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from schuss._distributed.process_groups import ProcessGroups
-
-
-def share_of(length: int, ranks: int) -> int:
-    """The length of the first rank's part. As with torch.chunk, the last ranks get less, or nothing."""
-    return -(-length // ranks)
 
 
 def _dim_to_cut(shape: Sequence[int], ranks: int) -> int:
@@ -55,40 +48,80 @@ class LocalShard:
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
     whole: torch.Size
-    shape: tuple[int, ...]
-    offset: tuple[int, ...]
     cuts: dict[int, int]  # for each dimension of the mesh that cuts the tensor, the dimension that it cuts
+    divisions: dict[int, Division]  # for each dimension that is cut
 
     @classmethod
     def of(cls, whole: torch.Size, mesh: DeviceMesh, placements: Sequence[Placement]) -> LocalShard:
-        shape, offset = compute_local_shape_and_global_offset(whole, mesh, placements)
         cuts = {i: cut.dim % len(whole) for i, cut in enumerate(placements) if hasattr(cut, "dim")}
-        return cls(mesh, tuple(placements), whole, tuple(shape), tuple(offset), cuts)
+        divisions = {
+            dim: divide(
+                whole[dim], tuple((mesh.size(i), split_factor(placements[i])) for i in cuts if cuts[i] == dim)
+            )
+            for dim in cuts.values()
+        }
+        return cls(mesh, tuple(placements), whole, cuts, divisions)
+
+    @cached_property
+    def coordinates(self) -> tuple[int, ...]:
+        return tuple(self.mesh.get_coordinate() or ())
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(box.stop - box.start for box in self.box_at(self.coordinates))
+
+    @cached_property
+    def offset(self) -> tuple[int, ...]:
+        return tuple(box.start for box in self.box_at(self.coordinates))
+
+    @cached_property
+    def interleaved(self) -> list[int]:
+        """The dimensions that the engine sees in rank order."""
+        return [dim for dim, division in self.divisions.items() if division.interleaved]
 
     @property
     def column_parts(self) -> int:
-        parts = 1
-        for mesh_dim, dim in self.cuts.items():
-            parts *= self.mesh.size(mesh_dim) if dim == len(self.whole) - 1 else 1
-        return parts
+        columns = self.divisions.get(len(self.whole) - 1)
+        return len(columns.parts) if columns else 1
 
-    @property
+    @cached_property
     def even_columns(self) -> bool:
-        return not self.whole or self.whole[-1] % self.column_parts == 0
+        """Whether all ranks have equally many columns, and no block of 8-bit state would span two runs."""
+        columns = self.divisions.get(len(self.whole) - 1)
+        if columns is None or not columns.interleaved:
+            return not self.whole or self.whole[-1] % self.column_parts == 0
+        runs = {tuple(map(len, part)) for part in columns.parts}
+        lengths = set(runs.pop())
+        return not runs and len(lengths) == 1 and lengths.pop() % _engine.BLOCK == 0
+
+    def _part_number(self, dim: int, coordinates: Sequence[int]) -> int:
+        number = 0
+        for mesh_dim in (mesh_dim for mesh_dim, cut in self.cuts.items() if cut == dim):
+            number = number * self.mesh.size(mesh_dim) + coordinates[mesh_dim]
+        return number
 
     def box_at(self, coordinates: Sequence[int]) -> tuple[slice, ...]:
-        """Where the part of any rank of the mesh lies in the whole."""
-        shape, offset = _compute_local_shape_and_global_offset(
-            self.whole, self.mesh.shape, list(coordinates), self.placements
-        )
-        return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
+        """Where the engine takes the part of any rank of the mesh to lie in the whole."""
+        boxes = {dim: cut.boxes[self._part_number(dim, coordinates)] for dim, cut in self.divisions.items()}
+        return tuple(boxes.get(dim, slice(0, size)) for dim, size in enumerate(self.whole))
 
     def cut(self, whole: Tensor) -> Tensor:
-        """This rank's part of a tensor with the parameter's shape, or with a value for each of its blocks."""
-        for dim in set(self.cuts.values()):
+        """This rank's part of a tensor with the parameter's shape, or with a value for each of its blocks.
+        It is a view, unless a dimension is interleaved."""
+        for dim, division in self.divisions.items():
             size, of = whole.shape[dim], max(1, self.whole[dim])
-            whole = whole.narrow(dim, min(self.offset[dim], of) * size // of, self.shape[dim] * size // of)
+            runs = division.parts[self._part_number(dim, self.coordinates)] or [range(0)]
+            pieces = [whole.narrow(dim, run.start * size // of, len(run) * size // of) for run in runs]
+            whole = torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]
         return whole
+
+    def reordered(self, tensor: Tensor, *, to_rank_order: bool, without: int | None = None) -> Tensor:
+        """Takes a whole tensor into rank order, or back. It may lack the dimension `without`."""
+        dims = [dim for dim in range(len(self.whole)) if dim != without]
+        for dim in (dim for dim in self.interleaved if dim != without):
+            order = self.divisions[dim].rank_order(tensor.device)
+            tensor = tensor.index_select(dims.index(dim), order if to_rank_order else order.argsort())
+        return tensor
 
     def wrap(self, part: Tensor) -> DTensor:
         """The inverse of `cut`, without the other ranks' memory."""
@@ -112,6 +145,7 @@ class PlacedParameter:
     sharers: Axis | None = None  # under ZeRO-1, the ranks that share its update
     courier: MeshCourier | None = None  # under a matrix rule
     owner: int = 0
+    has_owned_state: bool = False
     sharded_over: int = 0
     counted: bool = True
 
@@ -121,6 +155,20 @@ class PlacedParameter:
 
     def is_cut_by(self, axis: Axis) -> bool:
         return self.local_shard is not None and any(self.spans[dim] is axis for dim in self.local_shard.cuts)
+
+
+def _check_rank_order(placed: PlacedParameter) -> None:
+    """Shards travel by their rank in each process group, which torch numbers in ascending order."""
+    shard = placed.local_shard
+    if shard is None or placed.sharers is not None:
+        return
+    for dim in shard.cuts:
+        line = shard.mesh.mesh[(*shard.coordinates[:dim], slice(None), *shard.coordinates[dim + 1 :])]
+        if tuple(line.tolist()) != placed.spans[dim].ranks:
+            raise ValueError(
+                f"{placed.name} is sharded over a DeviceMesh that lists the ranks {line.tolist()}, but their "
+                f"process group lists {list(placed.spans[dim].ranks)}. For a matrix rule, use that order."
+            )
 
 
 class RankPlan:
@@ -159,6 +207,15 @@ class RankPlan:
             self._count_once(self.stages, process_groups)
         self.everyone = [*self.spans, *([self.stages] if self.stages else [])]
 
+    @property
+    def divides_state(self) -> bool:
+        """Whether ranks hold different parts of one parameter's state."""
+        return any(
+            axis.size > 1 and (placed.has_owned_state or placed.is_cut_by(axis))
+            for placed in self.parameters.values()
+            for axis in placed.spans
+        )
+
     def is_stale(self) -> bool:
         return any(m.seen != (m.param.dtype, m.param.device) for m in self.parameters.values())
 
@@ -174,13 +231,14 @@ class RankPlan:
                 f"{placed.name} is a DTensor, whose state is placed like itself. Leave 'shard' out, and "
                 "use fully_shard to divide it among data-parallel ranks."
             )
-        mesh = param.device_mesh
-        if mesh.get_coordinate() is None or any(placement.is_partial() for placement in param.placements):
-            raise ValueError(
-                f"{placed.name} is a DTensor of which this rank holds no values, or only a summand. "
-                "Shard or replicate it, and give each rank's optimizer only the parameters of its own mesh."
-            )
+        check_placements(param, placed.name)
+        mesh, held = param.device_mesh, tuple(param._local_tensor.shape)
         placed.local_shard = LocalShard.of(param.shape, mesh, param.placements)
+        if held != placed.local_shard.shape and not (0 in held and 0 in placed.local_shard.shape):
+            raise ValueError(
+                f"this rank's shard of {placed.name} has shape {held}, but the placements {param.placements} "
+                f"give it {placed.local_shard.shape}. Divide it as distribute_tensor does."
+            )
         placed.spans = [self._axis(mesh.get_group(dim)) for dim in range(mesh.ndim)]
 
     def _split(self, placed: PlacedParameter, sharers: Axis) -> None:
@@ -209,10 +267,10 @@ class RankPlan:
         process_groups.deeds = owners.assign(matrices, process_groups.deeds)
         couriers = {spans: MeshCourier(spans) for spans in {tuple(m.spans) for m in shared.values()}}
         for number, placed in shared.items():
-            placed.courier, placed.owner = (
-                couriers[tuple(placed.spans)],
-                process_groups.deeds[placed.param].owner,
-            )
+            _check_rank_order(placed)
+            ownership = process_groups.deeds[placed.param]
+            placed.courier, placed.owner = couriers[tuple(placed.spans)], ownership.owner
+            placed.has_owned_state = ownership.matrix.keeps_state
             placed.courier.add(number, placed.owner, placed.local_shard)
 
     def _replicas(self) -> Replicas | None:
