@@ -16,7 +16,7 @@ from schuss import _engine
 from schuss._checkpoint import match_parameters, state_dicts
 from schuss._distributed.collectives import mean_loss
 from schuss._distributed.process_groups import ProcessGroups
-from schuss._step import deepspeed_checks, grad_scaler, in_backward, offload
+from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 
@@ -54,6 +54,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _has_scaled_a_loss = False
     _scaler_call: grad_scaler.ScalerCall | None = None
+    _captured: graphs.CapturedTensors | None = None
 
     def __init__(self, params: ParamsT, rule: str = "adamw", **options: Any) -> None:
         options = _groups.checked(rule, {"rule": rule, **options})
@@ -184,6 +185,7 @@ class Optimizer(torch.optim.Optimizer):
         """The loss times `loss_scale`, to call `backward` on. The step unscales."""
         self._has_scaled_a_loss = True
         scale = self._engine.loss_scale(self.param_groups)
+        graphs.check_loss_scale(scale, self.param_groups)
         return loss.float() * (scale.to(loss.device) if scale.is_cuda else scale)
 
     @contextmanager
@@ -243,11 +245,17 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = before(self, state_dict) or state_dict
         registered = () if self._holds_copies() else self._registered
         state_dict = match_parameters.regroup(state_dict, self.param_groups, names, registered)
+        if self._captured:
+            self._captured.check_load(self.param_groups, state_dict["param_groups"])
         return state_dicts.loader(state_dict, self.param_groups, self._driver(), self._engine)
 
     def _load(self, install: Callable[[], list[Group]]) -> None:
         with _engine.Uninterrupted():
+            before = self.param_groups
             self.param_groups = self._all_groups = install()
+            graphs.keep_tensor_rates(before, self.param_groups)
+            if self._captured:
+                self._captured.restore(self.state)
             self._hooks.updated.clear()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
@@ -315,6 +323,9 @@ class Optimizer(torch.optim.Optimizer):
             )
             # So that autograd notices a backward pass through a graph that saw the old weights.
             torch.autograd.graph.increment_version(params)
+            if graphs.is_capturing():
+                self._captured = self._captured or graphs.CapturedTensors()
+                self._captured.add(self.param_groups, self.state, params, loss)
             driver.run(self._engine)
         finally:
             self._engine.release()
@@ -341,7 +352,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _only_asks_for_state(self) -> bool:
         """torch.distributed.checkpoint has state made by a step with no rate and gradients of zero."""
-        if not all(group["lr"] == 0 for group in self.param_groups):
+        if graphs.is_capturing() or not all(group["lr"] == 0 for group in self.param_groups):
             return False
         grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
         return self._driver().only_zeros(grads)
