@@ -4,7 +4,7 @@ SHELL := bash
 VENV ?= .venv
 PYTHON ?= $(abspath $(VENV))/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-export PYTHONPATH := $(CURDIR)/python
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp')
 
@@ -18,7 +18,7 @@ demo: build
 bench: build $(VENV)/.development
 	$(PYTHON) -m schuss bench
 
-test: test-cpp test-python
+test: test-cpp test-python test-emulated
 
 build-tests: $(VENV)/.development
 	cmake -S . -B build/sanitize -G Ninja -DSCHUSS_TESTS=ON -DSCHUSS_CUDA_TESTS=ON -DSCHUSS_SANITIZE=ON \
@@ -55,21 +55,60 @@ test-wheel: $(VENV)/.runtime
 test-python: build $(VENV)/.development
 	$(PYTHON) -m pytest -n logical --maxprocesses 4 --dist worksteal
 
+# The Python tests of the CUDA path, on an emulated GPU.
+EMULATED_TESTS = PYTHON=$(PYTHON) tests/cuda/emulate $(PYTHON) -m pytest --cuda tests/gpu tests/step/test_offload.py
+.PHONY: test-emulated
+test-emulated: build $(VENV)/.development
+	$(EMULATED_TESTS) -n logical --maxprocesses 4 --dist worksteal
+
 test-slow: build $(VENV)/.development
 	$(PYTHON) -m pytest -m slow
+	$(EMULATED_TESTS) -m slow
 
-# Uses the torch that is installed already, and no network. The timing tests get the GPU to themselves.
+# These use the torch that is installed already, and no network. The most valuable stage comes first.
 GPU_PYTHON = $(shell command -v $(if $(filter file,$(origin PYTHON)),python3,$(PYTHON)))
-.PHONY: gpu-check
+GPU_PYTEST = $(GPU_PYTHON) -m pytest -q --cuda
+GPU_WORKERS = $(shell $(GPU_PYTHON) -c 'import xdist' 2> /dev/null && echo -n logical --maxprocesses 12)
+GPU_STAGES = gpu-build gpu-smoke gpu-bench gpu-tests gpu-sanitize
+GPU_RESULTS ?= build/gpu-check
+GPU_BENCH ?= --quick --row adamw --row clip --row bf16 --row split8
+.PHONY: gpu-check gpu-tune $(GPU_STAGES)
+
 gpu-check:
-	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch sees no GPU.")'
-	$(MAKE) extension PYTHON=$(GPU_PYTHON)
-	$(GPU_PYTHON) -m pytest -q -n logical --maxprocesses 12 -k 'cuda and not waits'
-	$(GPU_PYTHON) -m pytest -q -k 'cuda and waits'
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
-	  --kernel-name kns=schuss --error-exitcode 1 $(GPU_PYTHON) -m pytest -q tests/gpu/test_cuda.py -k in_bounds \
-	  || exit 1; done
-	$(GPU_PYTHON) -m schuss bench --device cuda --quick --json build/gpu-bench.json
+	@mkdir -p $(GPU_RESULTS); : > $(GPU_RESULTS)/summary.txt
+	@for stage in $(GPU_STAGES); do SECONDS=0; \
+	  PYTHONUNBUFFERED=1 $(MAKE) --no-print-directory $$([ $$stage = gpu-build ] || echo -o gpu-build) $$stage 2>&1 \
+	    | tee $(GPU_RESULTS)/$$stage.log && verdict=passed || verdict=FAILED; \
+	  echo "$$stage $$verdict in $$SECONDS s" | tee -a $(GPU_RESULTS)/summary.txt; done
+	@echo; cat $(GPU_RESULTS)/summary.txt; ! grep -q FAILED $(GPU_RESULTS)/summary.txt
+
+gpu-build:
+	$(MAKE) --no-print-directory extension PYTHON=$(GPU_PYTHON)
+
+# Without a GPU every test would be skipped, which is no pass.
+.PHONY: gpu-ready
+gpu-ready: gpu-build
+	@mkdir -p $(GPU_RESULTS)
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch sees no GPU.")'
+
+gpu-smoke: gpu-ready
+	$(GPU_PYTEST) tests/gpu/test_cuda.py -k 'same_bits_as_the_cpu and adamw-'
+
+gpu-bench: gpu-ready
+	$(GPU_PYTHON) -m schuss bench --device cuda $(GPU_BENCH) --json $(GPU_RESULTS)/bench.json
+
+# The tests about waiting get the GPU to themselves.
+gpu-tests: gpu-ready
+	status=0; $(GPU_PYTEST) $(GPU_TESTS) -k waits || status=1; \
+	  $(GPU_PYTEST) $(GPU_TESTS) $(GPU_WORKERS) -k 'not waits' || status=1; exit $$status
+
+gpu-sanitize: gpu-ready
+	status=0; for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	  --kernel-name kns=schuss --error-exitcode 1 $(GPU_PYTEST) tests/gpu/test_cuda.py -k in_bounds || status=1; \
+	  done; exit $$status
+
+gpu-tune: gpu-ready
+	$(GPU_PYTHON) -m schuss bench --device cuda --suite launch --json $(GPU_RESULTS)/launch.json
 
 lint: build build-tests
 	clang-format --dry-run -Werror $(CXX_FILES)

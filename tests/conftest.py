@@ -1,3 +1,5 @@
+import os
+import re
 import signal
 
 import pytest
@@ -5,7 +7,43 @@ import torch
 
 from upstream import import_upstream
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA device")
+NO_GPU = "this machine has no CUDA device"
+EMULATED = "SCHUSS_EMULATED_GPU" in os.environ  # under tests/cuda/emulate
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
+# Each further kernel is compiled twice there, by NVRTC and for the host.
+slow_if_emulated = [pytest.mark.slow] if EMULATED else []
+
+
+def needs_real_gpu(reason):
+    return pytest.mark.skipif(EMULATED, reason=f"the emulated GPU {reason}")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="only the tests that need a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A GPU machine has few packages and no network, so there a file that needs another is skipped."""
+    report = yield
+    if collector.config.getoption("--cuda") and report.failed:
+        missing = re.search(r"No module named '(?!schuss)\w+'|transformers \d\S* lacks", report.longreprtext)
+        if missing:
+            report.outcome, report.longrepr = (
+                "skipped",
+                (str(collector.path), 0, f"it needs a package that is missing or too old: {missing[0]}"),
+            )
+    return report
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--cuda"):
+        items[:] = [
+            item
+            for item in items
+            if any(mark.kwargs.get("reason") == NO_GPU for mark in item.iter_markers("skipif"))
+        ]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

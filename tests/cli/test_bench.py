@@ -1,17 +1,22 @@
 """The benchmark's parts: a comparison means something only if the peers do the same work."""
 
+import json
+from dataclasses import replace
 from functools import partial, reduce
+from importlib import import_module
 from operator import xor
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import schuss
 from schuss import _engine
 from schuss._tools.bench import compiled, peers
-from schuss._tools.bench.harness import Peer, Race, allocated
+from schuss._tools.bench.harness import Peer, Race, Result, Row, allocated
 from schuss._tools.bench.suites import core, matrices, memory, rules
 from schuss._tools.bench.workloads import Workload
+from schuss.cli import app
 
 CPU = torch.device("cpu")
 TINY = Workload("tiny", CPU)
@@ -114,6 +119,43 @@ def test_a_peer_that_is_not_installed_stays_in_the_table():
     absent = Peer("absent", peers.fused, at_least=2, needs="a_package_that_does_not_exist")
     result = next(Race(core.adamw, [absent])(TINY))
     assert (result.measure, result.note, result.met) == ("vs absent", "not installed", None)
+
+
+@pytest.mark.parametrize(
+    ("source", "note"),
+    [
+        ("import a_dependency_that_is_absent", "will not import: No module"),
+        ("raise OSError('no .so')", "will not run: no .so"),
+    ],
+)
+def test_a_peer_that_is_broken_says_so_and_the_row_goes_on(source, note, tmp_path, monkeypatch):
+    (tmp_path / "broken_peer.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    broken = Peer("broken", lambda workload: import_module("broken_peer"), needs="broken_peer")
+    first, second, *_ = Race(core.adamw, [broken, Peer("torch", peers.fused)])(TINY)
+    assert first.note.startswith(note)
+    assert second.value > 0
+
+
+def test_each_row_is_saved_as_it_ends_and_a_failed_one_stops_no_other(tmp_path, monkeypatch):
+    report = tmp_path / "report.json"
+
+    def saved_rows():
+        return [result["row"] for result in json.loads(report.read_text())["runs"][0]["results"]]
+
+    def fail(workload):
+        raise RuntimeError(f"after {saved_rows()}")
+
+    good = Row("first", "", lambda workload: [Result("one", 1.0)])
+    monkeypatch.setattr(_engine, "instruction_set", lambda: "avx2")  # AVX-512 gets a second run.
+    monkeypatch.setattr(core, "rows", lambda *_: [good, Row("second", "", fail), replace(good, key="third")])
+    result = CliRunner().invoke(
+        app, ["bench", "--suite=core", "--device=cpu", f"--json={report}", "--model=tiny"]
+    )
+    assert result.exit_code == 1
+    assert "RuntimeError: after ['first']" in result.output
+    assert "These rows failed, each with a traceback above: second." in result.output
+    assert saved_rows() == ["first", "second", "third"]
 
 
 def test_a_step_that_allocates_and_frees_a_temporary_misses_the_memory_target():

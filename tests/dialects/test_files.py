@@ -1,5 +1,8 @@
 """What holds for configs of every dialect: how they may be saved, and what bad ones get."""
 
+import subprocess
+import sys
+
 import pytest
 import yaml
 from omegaconf import OmegaConf
@@ -181,3 +184,16 @@ def test_keywords_move_the_warm_up_and_the_horizon(dialect):
     recipe = schuss.load_recipe(SAMPLES[dialect], warmup_steps=50, total_steps=1000)
     assert recipe.lr_at(45) < recipe.lr_at(51) == pytest.approx(2e-3, rel=1e-3)
     assert recipe.lr_at(990) > recipe.lr_at(1001) == recipe.lr_at(2000)
+
+
+def test_hjson_and_omegaconf_are_needed_only_by_files_that_use_them(tmp_path):
+    (tmp_path / "recipe.json").write_text('{"lr": 0.5}')
+    (tmp_path / "recipe.yaml").write_text("lr: 0.5")
+    program = """
+import sys
+sys.modules.update(hjson=None, omegaconf=None)
+import schuss, torch
+for recipe in ({"lr": 0.5}, "recipe.json", "recipe.yaml"):
+    assert schuss.build(torch.nn.Linear(2, 2), recipe).param_groups[0]["lr"] == 0.5
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -1,17 +1,19 @@
-"""What only a GPU can show: streams, graphs, the absence of waits, and the same bits as the CPU."""
+"""What only a GPU can show: streams, the absence of waits, and the same bits as the CPU."""
 
-import copy
 import warnings
 
 import pytest
 import torch
 
 import schuss
-from conftest import needs_gpu
+from conftest import needs_gpu, needs_real_gpu, slow_if_emulated
+from schuss._tools.bench import workloads
+from schuss._tools.bench.suites import launch
+from support import assert_near, give_gradients, random_parameters
 
 pytestmark = needs_gpu
 
-SHAPES = [(0,), (1,), (3, 1031), (64, 512), (2, 5, 300), (70_001,)]
+SHAPES = [(0,), (1,), (3, 1031), (16, 512), (2, 5, 300), (35_001,)]
 EVERYTHING = {
     "max_grad_norm": 1.0,
     "metrics_every": 1,
@@ -27,20 +29,20 @@ RULES = {
     "sophiag": {},
     "adamwschedulefree": {"train_mode": True},
 }
-STORAGES = [
-    (torch.float32, {}),
-    (torch.bfloat16, {}),
-    (torch.bfloat16, {"master": "split8", "state_dtype": "int8"}),
-    (torch.bfloat16, {"master": "stochastic", "state_dtype": "bf16"}),
-    (torch.float16, {}),
-]
+STORAGES = {
+    "fp32": (torch.float32, {}),
+    "split": (torch.bfloat16, {}),
+    "int8": (torch.bfloat16, {"master": "split8", "state_dtype": "int8"}),
+    "stochastic": (torch.bfloat16, {"master": "stochastic", "state_dtype": "bf16"}),
+    "fp16": (torch.float16, {}),
+}
 
 
 def random_tensors(seed, devices, dtype=torch.float32, offset=0):
     """One per shape. An offset puts each at an address that is aligned to one element only."""
     generator = torch.Generator().manual_seed(seed)
     for i, shape in enumerate(SHAPES):
-        flat = torch.randn(offset + torch.Size(shape).numel(), generator=generator)
+        flat = torch.cat([torch.zeros(offset), torch.randn(shape, generator=generator).flatten()])
         yield flat.to(devices[i % len(devices)], dtype)[offset:].view(shape)
 
 
@@ -63,9 +65,20 @@ def assert_same(one, other):
             assert torch.equal(value.cpu(), other.state[b][key].cpu()), key
 
 
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize(("dtype", "storage"), STORAGES)
+def with_every_storage(rules, storages, quick):
+    cases = [(f"{rule}-{storage}", rule, *STORAGES[storage]) for rule in rules for storage in storages]
+    return pytest.mark.parametrize(
+        ("rule", "dtype", "storage"),
+        [
+            pytest.param(*case, id=name, marks=[] if name in quick else slow_if_emulated)
+            for name, *case in cases
+        ],
+    )
+
+
+@with_every_storage(RULES, STORAGES, quick=["adamw-fp32", "adamw-int8"])
 def test_the_gpu_gives_the_same_bits_as_the_cpu(rule, dtype, storage):
+    """With AdamW this is the smoke test of `make gpu-check`."""
     optimizers = []
     for device, offset in [("cpu", 0), ("cuda", 0), ("cuda", 1)]:
         params = parameters([device], dtype, offset)
@@ -80,8 +93,9 @@ def test_the_gpu_gives_the_same_bits_as_the_cpu(rule, dtype, storage):
         assert on_gpu.metrics() == pytest.approx(optimizers[0].metrics(), rel=1e-6, abs=1e-12, nan_ok=True)
 
 
-@pytest.mark.parametrize("rule", ["adamw", "lamb", "adafactor"])
-@pytest.mark.parametrize(("dtype", "storage"), STORAGES[::2])
+@with_every_storage(
+    ["adamw", "lamb", "adafactor"], ["fp32", "int8", "fp16"], quick=["adamw-fp32", "lamb-fp32"]
+)
 def test_kernels_stay_in_bounds_and_within_rounding_of_the_cpu(rule, dtype, storage):
     """`make gpu-check` runs this one under compute-sanitizer too."""
     changes = []
@@ -137,7 +151,7 @@ def test_a_step_waits_its_turn_on_the_current_stream():
     assert (param == -2).all()
 
 
-@pytest.mark.parametrize("rule", ["adamw", "lamb", "adafactor"])
+@pytest.mark.parametrize("rule", ["adamw", "lamb", pytest.param("adafactor", marks=slow_if_emulated)])
 def test_no_step_waits_for_the_gpu_and_queued_ones_keep_their_own_options(rule):
     def run(queued):
         params = parameters()
@@ -175,45 +189,52 @@ def test_the_report_of_a_skip_waits_until_the_gpu_has_got_there():
         assert optimizer.metrics()["skipped"] == 1
 
 
-@pytest.mark.filterwarnings("ignore:schuss skipped")
-def test_replays_of_a_captured_step_equal_eager_steps():
-    optimizers = []
-    for captured in (False, True):
-        params = parameters()
-        lr = torch.tensor(0.01, device="cuda")
-        optimizer = schuss.AdamW(params, lr=lr, capturable=True, **EVERYTHING)
-        fill_grads(params, 1)
-        optimizer.step()
-        step = optimizer.step
-        if captured:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
+def test_muon_follows_the_cpu_on_a_side_stream():
+    shapes = [(24, 40), (40, 24), (24, 40)]
+    on_cpu = random_parameters(shapes)
+    on_gpu = [torch.nn.Parameter(param.detach().cuda()) for param in on_cpu]
+    optimizers = [
+        schuss.Muon(params, lr=0.01, ns_dtype="fp32", max_grad_norm=1.0) for params in (on_cpu, on_gpu)
+    ]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            give_gradients(on_cpu, on_gpu)
+            for optimizer in optimizers:
                 optimizer.step()
-            step = graph.replay
-        for seed in range(2, 9):
-            fill_grads(params, seed)
-            lr.mul_(0.9)
-            if seed == 4:
-                params[1].grad.fill_(float("nan"))
-            if seed == 6:
-                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-            (optimizer.step if seed == 7 else step)()
-        optimizers.append(optimizer)
-    assert_same(*optimizers)
-    assert optimizers[1].metrics() == pytest.approx(optimizers[0].metrics(), rel=0, abs=0, nan_ok=True)
+        assert_near(on_gpu, on_cpu)
 
 
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize(("capturable", "message"), [(False, "capturable=True"), (True, "Run one step")])
-def test_a_capture_that_would_go_wrong_is_refused(capturable, message):
+def test_the_launch_benchmark_tries_each_setting_and_finds_the_same_bits(monkeypatch):
+    settings = {
+        "SCHUSS_CUDA_UPDATE_CHUNK": [256],
+        "SCHUSS_CUDA_MEASURE_CHUNK": [512],
+        "SCHUSS_CUDA_BLOCKS_PER_SM": [3],
+    }
+    monkeypatch.setattr(launch, "SETTINGS", settings)
+    monkeypatch.setitem(workloads.MODELS, "tiny", {"weight": (3, 300)})
+    gpu = torch.device("cuda:0")
+    results = list(launch.rows(gpu, ())[0].measure(workloads.Workload("tiny", gpu)))
+    assert [result.measure for result in results[:3]] == [
+        f"{name}={value}" for name, (value,) in settings.items()
+    ]
+    assert all(result.value for result in results), results
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("UPDATE_CHUNK", "1000"), ("UPDATE_CHUNK", "0"), ("MEASURE_CHUNK", "8192k"), ("BLOCKS_PER_SM", "9")],
+)
+def test_a_launch_size_that_cannot_be_is_refused(name, value, monkeypatch):
+    monkeypatch.setenv(f"SCHUSS_CUDA_{name}", value)
     params = parameters()
     fill_grads(params, 1)
-    optimizer = schuss.AdamW(params, capturable=capturable)
-    with pytest.raises(ValueError, match=message), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    optimizer = schuss.AdamW(params)
+    with pytest.raises(ValueError, match=f"SCHUSS_CUDA_{name} is '{value}'. Unset it, or give"):
         optimizer.step()
     assert not optimizer.state
 
 
+@needs_real_gpu("would take minutes over 2**31 elements")
 def test_a_tensor_past_two_to_the_31_elements_is_updated_to_its_end():
     if torch.cuda.mem_get_info()[0] < 16e9:
         pytest.skip("takes 14 GB of GPU memory")

@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,7 +33,9 @@ def command(
         str | None,
         typer.Option(help="Run again with this instruction set.", show_default="avx2 on an AVX-512 CPU"),
     ] = None,
-    json_file: Annotated[Path | None, output_option("Also write the results here.", "--json")] = None,
+    json_file: Annotated[
+        Path | None, output_option("Also write the results here, after each row.", "--json")
+    ] = None,
     list_rows: Annotated[bool, typer.Option("--list", help="Only list the rows that would run.")] = False,
 ) -> None:
     """Time a whole optimizer step against torch and other peers."""
@@ -57,14 +59,18 @@ def command(
     if seconds is None:
         seconds = 3 if on_cpu else 0.3
 
+    def save(*runs: dict[str, Any]) -> None:
+        if json_file and not (on_ranks and os.environ["RANK"] != "0"):
+            json_file.write_text(json.dumps({"runs": runs}, indent=2) + "\n")
+
     with launch.joined(where) if on_ranks else nullcontext(where) as own:
         selection = runner.Selection(own, suite or (), row or (), model or (), seconds, quick)
         if list_rows:
             for name, entry, workload in selection.cases():
                 typer.echo(f"{name:<10} {entry.key:<12} {workload.model:<10} {entry.title}")
             return
-        runs = [runner.run(selection)]
+        report = runner.run(selection, save)
     if also_isa:
-        runs.append(runner.run_with(also_isa, selection))
-    if json_file and not (on_ranks and os.environ["RANK"] != "0"):
-        json_file.write_text(json.dumps({"runs": runs}, indent=2) + "\n")
+        save(report, runner.run_with(also_isa, selection))
+    if failed := runner.failed_rows(report):
+        raise ValueError(f"These rows failed, each with a traceback above: {', '.join(failed)}.")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import hjson  # type: ignore[import-untyped]
 import yaml
 
 MAX_BYTES = 4 * 2**20
@@ -74,8 +73,10 @@ def _read_json(text: str) -> Any:
         try:
             return json.loads(text, object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as strict:
+            # DeepSpeed reads its files as Hjson, so comments and trailing commas are common.
+            import hjson  # type: ignore[import-untyped]
+
             try:
-                # DeepSpeed reads its files as Hjson, so comments and trailing commas are common.
                 return hjson.loads(text, object_pairs_hook=_without_repeats)
             except (hjson.HjsonDecodeError, IndexError, OverflowError):
                 raise ValueError(f"It is not valid JSON. {strict}.") from None

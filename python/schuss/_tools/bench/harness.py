@@ -53,8 +53,27 @@ class Unavailable(Exception):
     """Raised by a peer that cannot run here. The message goes into the table."""
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:80] or type(error).__name__
+
+
 def did_not_build(error: Exception) -> Unavailable:
-    return Unavailable("did not build: " + str(error).partition("\n")[0][:80])
+    return Unavailable(f"did not build: {first_line(error)}")
+
+
+def warmed_up(make: Callable[[], Step], needs: str | None = None) -> Step:
+    """A peer's step, which has run once. Other people's packages fail in every way, often on import."""
+    if needs and not find_spec(needs):
+        raise Unavailable("not installed")
+    try:
+        step = make()
+        step()
+    except (Unavailable, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        what = "will not import" if isinstance(error, ImportError) else "will not run"
+        raise Unavailable(f"{what}: {first_line(error)}") from error
+    return step
 
 
 @dataclass(frozen=True)
@@ -129,11 +148,10 @@ class Race:
 
 
 def _against(peer: Peer, step: Step, workload: Workload) -> Result:
-    if peer.needs and not find_spec(peer.needs):
-        raise Unavailable("not installed")
     if peer.slow and workload.quick:
         raise Unavailable("left out")
-    ours, theirs = median_seconds([step, peer.make(workload)], workload.device, workload.seconds)
+    other = warmed_up(lambda: peer.make(workload), peer.needs)
+    ours, theirs = median_seconds([step, other], workload.device, workload.seconds)
     return Result(
         f"vs {peer.name}", theirs / ours, at_least=peer.at_least, schuss_ms=1e3 * ours, peer_ms=1e3 * theirs
     )

@@ -8,7 +8,8 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from schuss import _engine
+from schuss._distributed.collectives import is_distributed
 from schuss._tools.bench import suites
-from schuss._tools.bench.harness import Result, Row
+from schuss._tools.bench.harness import Result, Row, first_line
 from schuss._tools.bench.workloads import MODELS, Workload
 from schuss._tools.machine import describe
 
 _DEFAULT_MODELS = {"cpu": ("gpt2-124m",), "cuda": ("gpt2-124m", "llama-1b")}
+_ON_REQUEST = ("launch",)
+_FAILED = "failed: "
 
 
 def check_choice(option: str, chosen: Sequence[str], known: Collection[str]) -> None:
@@ -51,7 +55,7 @@ class Selection:
         check_choice("--model", self.models, MODELS)
         rows = [
             (name, row)
-            for name in dict.fromkeys(self.suites or names)
+            for name in dict.fromkeys(self.suites or [name for name in names if name not in _ON_REQUEST])
             for row in importlib.import_module(f"{suites.__name__}.{name}").rows(self.device, self.models)
         ]
         check_choice("--row", self.rows, dict.fromkeys(row.key for _, row in rows))
@@ -68,6 +72,11 @@ def _measure(row: Row, workload: Workload) -> Iterator[Result]:
         yield from row.measure(workload)
     except torch.OutOfMemoryError:
         yield Result("the rest of this row", note="out of memory")
+    except Exception as error:
+        if is_distributed():  # The other ranks are still in this row.
+            raise
+        traceback.print_exc()
+        yield Result("the rest of this row", note=_FAILED + first_line(error))
     gc.collect()
 
 
@@ -95,13 +104,24 @@ def _table(results: Sequence[Result]) -> Table:
     return table
 
 
-def run(selection: Selection) -> dict[str, Any]:
-    """Prints the table, and returns it as plain data."""
+def failed_rows(report: dict[str, Any]) -> list[str]:
+    return [record["row"] for record in report["results"] if record["note"].startswith(_FAILED)]
+
+
+def run(selection: Selection, save: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    """Prints the table, and returns it as plain data. `save` gets that after each row."""
     cases = selection.cases()
     console = Console(markup=False, highlight=False)
     machine = describe(selection.device)
     console.print(machine, "Medians of interleaved steps. A ratio is the peer's time over ours.", sep="\n")
-    records = []
+    records: list[dict[str, Any]] = []
+    report = {
+        "machine": machine,
+        "device": str(selection.device),
+        "instruction_set": _engine.instruction_set(),
+        "threads": torch.get_num_threads(),
+        "results": records,
+    }
     for suite, row, workload in cases:
         console.print(f"\n{row.key}: {row.title} ({workload.model})", style="bold")
         with console.status("measuring", refresh_per_second=1):
@@ -109,16 +129,11 @@ def run(selection: Selection) -> dict[str, Any]:
         console.print(_table(results))
         case = {"suite": suite, "row": row.key, "title": row.title, "model": workload.model}
         records += [case | asdict(result) | {"met": result.met} for result in results]
+        save(report)
 
     verdicts = [record["met"] for record in records]
     console.print(f"\nTargets: {verdicts.count(True)} met, {verdicts.count(False)} missed.")
-    return {
-        "machine": machine,
-        "device": str(selection.device),
-        "instruction_set": _engine.instruction_set(),
-        "threads": torch.get_num_threads(),
-        "results": records,
-    }
+    return report
 
 
 def run_with(instruction_set: str, selection: Selection) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
-from importlib.util import find_spec
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
 
-from schuss._tools.bench.harness import Peer, Race, Result, Row
+from schuss._tools.bench.harness import Peer, Race, Result, Row, first_line
 from schuss._tools.bench.meters import Step
 from schuss._tools.bench.workloads import Workload
 
@@ -55,10 +55,13 @@ def _contender(workload: Workload, stock: bool = False) -> Step:
 
 def _race(workload: Workload) -> Iterator[Result]:
     peer = Peer("the stock Trainer", partial(_contender, stock=True))
-    if find_spec("transformers") and find_spec("accelerate"):
-        yield from Race(_contender, [peer])(workload)
-    else:
-        yield Result(f"vs {peer.name}", note="not installed")
+    try:
+        for module in ("accelerate", "schuss.hf"):
+            import_module(module)
+    except ImportError as error:
+        yield Result(f"vs {peer.name}", note=f"will not import: {first_line(error)}")
+        return
+    yield from Race(_contender, [peer])(workload)
 
 
 def rows(device: torch.device, models: Sequence[str]) -> list[Row]:

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from schuss._tools.bench.harness import Result, Row
+from schuss._tools.bench.harness import Result, Row, Unavailable, warmed_up
 from schuss._tools.bench.meters import Step, mean_seconds
 from schuss._tools.bench.workloads import Workload, gradients
 
@@ -92,10 +91,12 @@ def _package(
 ) -> Iterator[Result]:
     """The mean over one period, so that each side pays for one refresh."""
     package = path.partition(".")[0]
-    if not find_spec(package):
-        yield Result(f"vs {package}", at_least=1, note="not installed")
-        return
     ours, theirs = (partial(_stepper, cls, options, group) for cls in (f"schuss.{name}", path))
+    try:
+        warmed_up(lambda: theirs(matrices(Workload("tiny", workload.device))), package)
+    except Unavailable as reason:
+        yield Result(f"vs {package}", at_least=1, note=str(reason))
+        return
     yield _against(package, ours, theirs, workload, period, 1)
 
 

@@ -118,7 +118,11 @@ def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
         ours = partial(clipped_adamw, dtype=torch.bfloat16, master=master, state_dtype="int8")
         fused = Peer("fp32 clip_grad_norm_ + fused", peers.clip_and_fused, 1.5 if on_cpu else None)
         title = f"AdamW in bf16 with master={master}, int8 state and clipping"
-        return Row(master, title, Race(ours, [fused, *others, ceiling(sweeps, device)], sweeps))
+        return Row(
+            master,
+            title,
+            Race(ours, [fused, *others, ceiling(sweeps, device, None if on_cpu else 0.9)], sweeps),
+        )
 
     eight_bit = [
         Peer(f"clip + {make.__name__} 8-bit", make, 3 if on_cpu else None, needs=make.__name__, slow=True)
