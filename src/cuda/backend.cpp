@@ -1,5 +1,7 @@
 #include "step/backend.h"
 
+#include <optional>
+
 #include "cuda/gpu.h"
 #include "cuda/launch_options.h"
 #include "cuda/shape.h"
@@ -15,7 +17,8 @@ class CudaBackend final : public Backend {
     const Gpu::Scope scope(gpu_);
     stages_ = gpu_.stage_kernel();
     notice_ = static_cast<u64*>(gpu_.pinned(64));
-    *notice_ = 0;
+    notice_[0] = 0;
+    notice_[1] = 0;
   }
 
   void use(void* stream, int /*threads*/) override { stream_ = static_cast<Stream>(stream); }
@@ -45,6 +48,7 @@ class CudaBackend final : public Backend {
 
   void run(std::span<const Command> commands) override {
     const Gpu::Scope scope(gpu_);
+    last_stream_ = stream_;
     for (const Command& command : commands) {
       Launch launch = command.launch;
       int stage = static_cast<int>(command.stage);
@@ -60,7 +64,10 @@ class CudaBackend final : public Backend {
 
   void upload(void* to, const void* from, std::size_t bytes) override {
     const Gpu::Scope scope(gpu_);
-    gpu_.upload(to, from, bytes, stream_, capturing());
+    const bool captured = capturing();
+    in_graph_ |= captured;
+    last_stream_ = stream_;
+    gpu_.upload(to, from, bytes, stream_, captured);
   }
 
   void download(void* to, const void* from, std::size_t bytes) override {
@@ -68,9 +75,13 @@ class CudaBackend final : public Backend {
     if (capturing())
       throw Error("values cannot be read from the GPU while a graph is being captured. Ask after a replay.");
     const Gpu::Scope scope(gpu_);
-    // The whole device, since a graph may have been replayed on any stream.
-    driver().check(driver().cuCtxSynchronize(), "waiting for the GPU");
-    driver().check(driver().cuMemcpyDtoH_v2(to, reinterpret_cast<Address>(from), bytes), "reading results");
+    // A graph may have been replayed on any stream, and an earlier stream may have been destroyed.
+    if (in_graph_ || last_stream_.value_or(stream_) != stream_)
+      driver().check(driver().cuCtxSynchronize(), "waiting for the GPU");
+    last_stream_.reset();
+    driver().check(driver().cuMemcpyDtoHAsync_v2(to, reinterpret_cast<Address>(from), bytes, stream_),
+                   "reading results");
+    driver().check(driver().cuStreamSynchronize(stream_), "waiting for the stream");
   }
 
   volatile u64* notice() override { return notice_; }
@@ -81,6 +92,8 @@ class CudaBackend final : public Backend {
   Function stages_;
   volatile u64* notice_;
   Stream stream_ = nullptr;
+  std::optional<Stream> last_stream_;  ///< Of work that has not been waited for.
+  bool in_graph_ = false;
 };
 
 }  // namespace

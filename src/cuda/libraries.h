@@ -46,7 +46,8 @@ constexpr unsigned kHostPortableAndMapped = 1 | 2;
     void**, void**)                                                                                         \
   F(cuMemHostAlloc, void**, std::size_t, unsigned)                                                          \
   F(cuMemcpyHtoDAsync_v2, Address, const void*, std::size_t, Stream)                                        \
-  F(cuMemcpyDtoH_v2, void*, Address, std::size_t)                                                           \
+  F(cuMemcpyDtoHAsync_v2, void*, Address, std::size_t, Stream)                                              \
+  F(cuStreamSynchronize, Stream)                                                                            \
   F(cuEventCreate, Event*, unsigned)                                                                        \
   F(cuEventRecord, Event, Stream)                                                                           \
   F(cuEventQuery, Event)                                                                                    \

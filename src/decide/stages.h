@@ -6,8 +6,7 @@
 
 namespace schuss {
 
-enum class Stage : u8 { kFold, kFoldLines, kCombine, kTotal, kDecide, kSettle };
-constexpr int kStages = 6;
+enum class Stage : u8 { kFold, kFoldLines, kCombine, kTotal, kDecide, kSettle, kUndo };
 
 /// Teams per job in kFoldLines.
 constexpr int kLineTeams = 16;
@@ -119,6 +118,18 @@ SCHUSS_INLINE void settle(const Launch& l, i64 number, Team& team) {
   });
 }
 
+/// One team per Undo::kChunk elements.
+template <class Team>
+SCHUSS_INLINE void undo(const Launch& l, i64 number, Team& team) {
+  const Undo& u = l.undo;
+  const double norm = u.norm != nullptr ? *u.norm : 1;
+  if (l.tensor_steps[u.id].active && norm > 0 && is_finite(norm)) return;
+  if (!is_finite(norm) && number == 0 && team.rank == 0 && l.notice[1] == 0) l.notice[1] = u.id + 1;
+  const i64 end = lesser(u.elements, (number + 1) * Undo::kChunk);
+  for (i64 i = number * Undo::kChunk + team.rank; i < end; i += team.size)
+    u.out[i] = u.previous != nullptr ? u.previous[i] : 0;
+}
+
 template <class Team>
 SCHUSS_INLINE void run_stage(Stage stage, const Launch& l, i64 number, Team& team) {
   switch (stage) {
@@ -134,6 +145,8 @@ SCHUSS_INLINE void run_stage(Stage stage, const Launch& l, i64 number, Team& tea
       return decide(l, team);
     case Stage::kSettle:
       return settle(l, number, team);
+    case Stage::kUndo:
+      return undo(l, number, team);
   }
 }
 

@@ -262,6 +262,17 @@ struct StepRecord {
   LossScaleOptions loss_scale;
 };
 
+/// Takes back what a matrix rule has written, unless the tensor's step is applied and `norm` is positive and
+/// finite. The host cannot know either without waiting.
+struct Undo {
+  static constexpr i64 kChunk = 1 << 16;  ///< Elements per team.
+
+  float* out;
+  const float* previous;  ///< Null for zeros.
+  const float* norm;      ///< May be null.
+  i64 elements, id;
+};
+
 /// The one argument of every kernel.
 struct Launch {
   const StepRecord* step;
@@ -272,7 +283,7 @@ struct Launch {
 
   Progress* progress;
   Counters* counters;
-  volatile u64* notice;
+  volatile u64* notice;  ///< A packed Notice, then 1 + the id of a tensor whose decomposition has failed.
 
   Report* report;
   GroupStep* group_steps;
@@ -288,6 +299,7 @@ struct Launch {
   i32 pass, axis, ranks;
   u32 columns;
   bool line_sums;
+  Undo undo;
 
   [[nodiscard]] SCHUSS_INLINE double& sum(int column, i64 id) const { return sums[column * ids + id]; }
   [[nodiscard]] SCHUSS_INLINE double* line_totals() const { return sums + column::kCount * ids; }

@@ -118,14 +118,13 @@ std::optional<MatrixContext::Spectrum> MatrixContext::spectrum(const View& a) {
   return std::nullopt;
 }
 
-View MatrixContext::pointwise(const Options& options, const View& grad, const State& state, i64 count) {
+View MatrixContext::pointwise(const Group& group, const View& grad, const State& state, i64 count) {
   const View step = make({});
   algebra_->fill(step, double(count - 1));
   View change = make(grad.shape);
   algebra_->fill(change, 0);
   pointwise_state_ = state;
   pointwise_state_.entries.emplace_back("step", TensorView{step.data, {}, step.dtype, step.device});
-  const Group group = {options};
   const Parameter parameter = {.weight = change.tensor(), .grad = grad.tensor()};
   pointwise_.step({&group, 1}, {&parameter, 1}, {.threads = threads_});
   return change;

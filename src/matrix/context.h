@@ -62,7 +62,7 @@ class MatrixContext final : private Allocator {
   [[nodiscard]] std::optional<Spectrum> spectrum(const View& a);
 
   /// What step number `count` of a pointwise rule adds to a weight of zero. It moves the rule's state on.
-  [[nodiscard]] View pointwise(const Options& options, const View& grad, const State& state, i64 count);
+  [[nodiscard]] View pointwise(const Group& group, const View& grad, const State& state, i64 count);
 
  private:
   std::optional<TensorView> find(std::size_t parameter, const char* name) override;

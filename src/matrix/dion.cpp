@@ -54,20 +54,22 @@ class Dion final : public Rule {
     const View& q = step.state["Q"];
     if (step.count == 1 && context.size(q) == 0) draw(context, q, step.seed);
     context.algebra().mix(momentum, 1, x, 1);
-    // Without a momentum there is no direction, and Q would be lost. What is not finite has no QR factor.
-    const double size = context.size(momentum);
-    step.failed = !std::isfinite(size);
-    if (size == 0 || step.failed) return context.algebra().fill(x, 0);
+    // A momentum that is zero or not finite has no direction. Then P and R are zero, and Q is kept.
+    const View norm = context.norm(momentum);
+    const View previous = context.copy_of(q);
 
     const bool wide = x.rows() < x.columns();
     const View b = wide ? momentum.t() : momentum;
     const View p = context.make({b.rows(), q.columns()});
     context.algebra().qr(p, context.product(b, q));
+    step.undo_if_invalid(p, {}, norm);
     const View r = context.product(b.t(), p);
+    step.undo_if_invalid(r, {}, norm);
     context.algebra().multiply(b, 1, p, r.t(), mu_ - 1);
     const View lengths = context.norm(r, 0, true);
     context.apply(lengths, add, epsilon_);
     context.algebra().apply(divide, q, r, lengths);
+    step.undo_if_invalid(q, previous, norm);
     context.algebra().multiply(wide ? x.t() : x, 0, p, q.t(),
                                -std::sqrt(double(x.rows()) / double(x.columns())));
   }

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 
 #include "matrix/rule.h"
@@ -116,9 +115,8 @@ class GaLore : public Rule {
     View small = u ? context.product(u->t(), step.x) : step.x;
     if (v) small = context.product(small, *v);
     Options options = inner;
-    // The rate of weights that have diverged is not finite, and would be refused in the middle of the step.
-    options.update({{"lr", is_finite(step.rate) ? step.rate : FLT_MAX}, {"seed", step.seed}});
-    small = context.pointwise(options, small, step.state, step.count);
+    options["seed"] = step.seed;
+    small = context.pointwise({options, step.rate}, small, step.state, step.count);
     if (u && v) small = context.product(*u, small);
     if (v) {
       context.algebra().multiply(step.x, 0, small, v->t(), scale_);

@@ -52,7 +52,7 @@ class Muon final : public Rule {
  public:
   explicit Muon(OptionReader& option) : Rule(option, false), orth_(option, List{3.4445, -4.775, 2.0315}) {
     sweeps = {.momentum = 0.95, .nesterov = true};
-    updates_each = false;
+    needs_count = false;
     option.number("momentum", sweeps.momentum, Bound::kNonNegative);
     option.flag("nesterov", sweeps.nesterov);
     option.flag("momentum_sum", sweeps.momentum_sum);
@@ -82,6 +82,7 @@ class NorMuon final : public Rule {
  public:
   explicit NorMuon(OptionReader& option) : Rule(option, false), orth_(option, "you") {
     sweeps = {.momentum = 0.95, .momentum_sum = true};
+    needs_count = false;
     option.number("mu", sweeps.momentum, Bound::kNonNegative);
     option.number("muon_beta2", beta_, Bound::kBelowOne);
     option.flag("nesterov", sweeps.nesterov);
@@ -105,7 +106,9 @@ class NorMuon final : public Rule {
     const View size = context.norm(x);
     const View rows = context.norm(x, 1, true);
     context.apply(rows, power, 2.0);
+    const View previous = context.copy_of(variance);
     context.algebra().mix(variance, beta_, rows, (1 - beta_) / double(x.columns()));
+    step.undo_if_invalid(variance, previous, {});
     context.algebra().apply(power, rows, variance, 0.5);
     context.apply(rows, add, 1e-8);
     context.apply(x, divide, rows);

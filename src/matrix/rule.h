@@ -2,6 +2,7 @@
 /// leaves in its place the change that a rate of 1 would make. rules/matrix.h has the sweeps on either side.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -16,9 +17,12 @@ namespace schuss::matrix {
 struct MatrixStep {
   View x;
   State state;
-  i64 count;    ///< Updates of this parameter, this one included.
-  double rate;  ///< Adafactor's, for a rule that has its rate.
+  i64 count;        ///< Updates of this parameter, this one included. Only for a rule that `needs_count`.
+  TensorView rate;  ///< On the device: Adafactor's for a rule that has its rate, else 1.
   i64 seed;
+  /// Sets the dense `out` to `previous` if the step is skipped, or if `norm` is zero or not finite; the last
+  /// counts as a failed decomposition. It does not wait. An empty View stands for zeros, or for no norm.
+  std::function<void(const View& out, const View& previous, const View& norm)> undo_if_invalid;
   bool failed = false;  ///< Set it if a decomposition fails.
 };
 
@@ -41,7 +45,8 @@ class Rule {
                         std::span<const TensorView> state) const;
 
   rules::MatrixOptions sweeps;
-  bool updates_each = true;
+  /// It costs a wait for the GPU. A rule without it also runs on a skipped step, and has to undo that.
+  bool needs_count = true;
   bool idle_first_call = false;  ///< Its first call has a count of 0, and has to leave zeros.
   /// The pointwise rule that it runs, if any.
   Options inner;

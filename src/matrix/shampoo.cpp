@@ -132,8 +132,8 @@ class Shampoo final : public Rule {
       change = context.make(grad.shape);
       context.algebra().fill(change, 0);
     } else {
-      change = context.pointwise(inner, grad, {{{"exp_avg", average}, {"exp_avg_sq", step.state["adagrad"]}}},
-                                 count);
+      change = context.pointwise({inner}, grad,
+                                 {{{"exp_avg", average}, {"exp_avg_sq", step.state["adagrad"]}}}, count);
       if (!corrects_bias_) context.apply(change, multiply, c1);
     }
 

@@ -130,7 +130,7 @@ class Soap final : public Rule {
     if (step.count == 0) return context.algebra().fill(step.x, 0);
 
     const View change = rotated(context, step, frame,
-                                context.pointwise(inner, rotated(context, step, frame, grad, false),
+                                context.pointwise({inner}, rotated(context, step, frame, grad, false),
                                                   {{{"exp_avg", first}, {"exp_avg_sq", second}}}, step.count),
                                 true);
     if (normalises_) {

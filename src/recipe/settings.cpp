@@ -169,9 +169,10 @@ void check_matrix_rules(std::span<const Settings* const> groups, bool capturable
   const Settings* unprojected = nullptr;
   bool projects = false;
   for (const Settings* group : groups) {
-    if (group->matrix && capturable) {
+    if (group->matrix && group->matrix->needs_count && capturable) {
       throw Error("the rule '" + std::string(group->named->name) +
-                  "' cannot be captured in a CUDA graph. Leave 'capturable' out.");
+                  "' reads its step count from the GPU, so it cannot be captured in a CUDA graph. Leave "
+                  "'capturable' out, or choose Muon or NorMuon.");
     }
     if (group->lacks_rank()) unprojected = group;
     projects |= group->matrix && group->rule->matrix->inner != nullptr;

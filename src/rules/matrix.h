@@ -77,7 +77,8 @@ struct Matrix : Rule {
     Adafactor::settle(own, o.adafactor, step, pass, sums);
     c.decay = own.decay;
     c.rate = 1;
-    c.inner_rate = own.rate;
+    // The rate of weights that have diverged is not finite, and would be refused in the middle of the step.
+    c.inner_rate = is_finite(own.rate) ? own.rate : 0x1.fffffep127F;
   }
 
   struct Update {

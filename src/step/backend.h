@@ -38,9 +38,9 @@ class Backend {
 
   /// Ordered with `run`, and does not wait. `from` may be reused at once.
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
-  /// Waits for all work so far.
+  /// Waits for this back end's work so far.
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
-  /// A word that kernels can write and the host can read at any time. It starts as zero.
+  /// Two words that kernels can write and the host can read at any time. They start as zero.
   [[nodiscard]] virtual volatile u64* notice() = 0;
 };
 

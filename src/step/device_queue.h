@@ -70,6 +70,7 @@ class DeviceQueue {
   void set_totals(const Totals& totals);
   [[nodiscard]] Results results();
   [[nodiscard]] std::vector<TensorStep> tensor_steps();
+  [[nodiscard]] TensorStep* tensor_steps_on_device() const { return workspaces_[0].tensor_steps(); }
   [[nodiscard]] Ledger ledger();
   void set_ledger(const Ledger& ledger);
   [[nodiscard]] std::size_t ledger_groups() const { return ledger_groups_; }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -68,6 +69,14 @@ class Optimizer::Engine {
     bool adaptive;
   };
 
+  /// What the matrix rules have on one device.
+  struct MatrixWork {
+    explicit MatrixWork(Allocator& allocator) : context(allocator) {}
+
+    matrix::MatrixContext context;
+    std::vector<TensorStep> steps;  ///< Empty until this step has read them from the device.
+  };
+
   struct CachedGroup {
     Options options;
     Settings settings;
@@ -100,8 +109,10 @@ class Optimizer::Engine {
   void remember_step();
 
   [[nodiscard]] std::vector<std::vector<Member*>> rounds_of(std::vector<Member*> members) const;
+  void begin_matrices();
   void update_round(const std::vector<Member*>& members);
   void run_matrix_rules(const std::vector<Member*>& members, std::span<const Courier::Parcel> parcels);
+  std::optional<std::string> take_matrix_warning();
 
   Allocator& allocator_;
   std::deque<DeviceQueue> queues_;
@@ -125,8 +136,7 @@ class Optimizer::Engine {
 
   LinearAlgebra* algebra_ = nullptr;
   int threads_ = 0;
-  std::unique_ptr<matrix::MatrixContext> matrix_context_;
-  std::optional<std::string> failure_;
+  std::map<DeviceQueue*, MatrixWork> matrix_work_;
 
   i64 attempts_ = 0;
   bool scale_started_ = false;

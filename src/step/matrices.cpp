@@ -1,6 +1,8 @@
 /// Updates the parameters of matrix rules: a sweep, the trip to each matrix's owner, the rule, the trip back,
 /// and a sweep. Only some of them are under way at a time, since each needs an fp32 copy.
 #include <algorithm>
+#include <cstddef>
+#include <functional>
 #include <map>
 
 #include "step/engine.h"
@@ -13,6 +15,23 @@ using Sweep = rules::Matrix<false>;
 /// What an owner takes on at a time. On one CPU, little enough to stay in the cache from sweep to sweep.
 i64 batch_elements(Device device, const Courier* courier) {
   return device.kind == Device::cpu && courier == nullptr ? 4 << 20 : 64 << 20;
+}
+
+TensorView inner_rate(DeviceQueue& queue, std::size_t id) {
+  u32* words = queue.tensor_steps_on_device()[id].coefficients.words;
+  return {words + offsetof(Sweep::Coefficients, inner_rate) / 4, {}, DType::float32, queue.device()};
+}
+
+void undo_if_invalid(DeviceQueue& queue, std::size_t id, const matrix::View& out,
+                     const matrix::View& previous, const matrix::View& norm) {
+  const Undo undo = {static_cast<float*>(out.data), static_cast<float*>(previous.data),
+                     static_cast<float*>(norm.data), out.shape.elements(), i64(id)};
+  const Command command = {
+      .stage = Stage::kUndo,
+      .teams = ceil_div(undo.elements, Undo::kChunk),
+      .launch = {
+          .notice = queue.backend().notice(), .tensor_steps = queue.tensor_steps_on_device(), .undo = undo}};
+  queue.backend().run({&command, 1});
 }
 
 }  // namespace
@@ -54,12 +73,19 @@ std::vector<std::vector<Optimizer::Engine::Member*>> Optimizer::Engine::rounds_o
   return rounds;
 }
 
+void Optimizer::Engine::begin_matrices() {
+  for (DeviceQueue* queue : active_) {
+    if (binding_.matrices.empty()) break;
+    MatrixWork& work = matrix_work_.try_emplace(queue, allocator_).first->second;
+    work.context.use(*algebra_, queue->device(), threads_);
+    work.steps.clear();
+  }
+}
+
 void Optimizer::Engine::update_round(const std::vector<Member*>& members) {
   DeviceQueue& queue = *active_[members[0]->queue];
   Courier* courier = members[0]->matrix->courier;
-  if (!matrix_context_) matrix_context_ = std::make_unique<matrix::MatrixContext>(allocator_);
-  matrix::MatrixContext& context = *matrix_context_;
-  context.use(*algebra_, queue.device(), threads_);
+  matrix::MatrixContext& context = matrix_work_.at(&queue).context;
 
   std::vector<matrix::View> memory;
   std::vector<Courier::Parcel> parcels;
@@ -86,35 +112,48 @@ void Optimizer::Engine::update_round(const std::vector<Member*>& members) {
 void Optimizer::Engine::run_matrix_rules(const std::vector<Member*>& members,
                                          std::span<const Courier::Parcel> parcels) {
   DeviceQueue& queue = *active_[members[0]->queue];
+  MatrixWork& work = matrix_work_.at(&queue);
   const auto settings_of = [&](std::size_t i) { return groups_[queue.record(members[i]->record).group]; };
-  // A rule without state may as well work on a step that is skipped, and so need not wait to be told.
-  bool waits = queue.device().kind == Device::cpu;
-  for (std::size_t i = 0; i < members.size(); ++i) waits |= settings_of(i)->matrix->updates_each;
-  const std::vector<TensorStep> steps = waits ? queue.tensor_steps() : std::vector<TensorStep>();
-
+  std::vector<std::size_t> due;
   std::map<const matrix::Rule*, std::vector<matrix::MatrixStack>> parts;
-  std::vector<std::pair<std::size_t, matrix::View>> wholes;
   for (std::size_t i = 0; i < members.size(); ++i) {
     const auto& [id, part, whole] = parcels[i];
-    if (!whole || (waits && !steps[id].active)) continue;
+    if (!whole) continue;
     const matrix::Rule* rule = settings_of(i)->matrix.get();
+    // The step's one wait for a GPU.
+    if (work.steps.empty() && (rule->needs_count || queue.device().kind == Device::cpu))
+      work.steps = queue.tensor_steps();
+    if (!work.steps.empty() && !work.steps[id].active) continue;
     std::ranges::copy(rule->parts(*whole), std::back_inserter(parts[rule]));
-    if (rule->updates_each) wholes.emplace_back(i, *whole);
+    due.push_back(i);
   }
-  for (const auto& [rule, its_parts] : parts) rule->update_batch(*matrix_context_, its_parts);
+  for (const auto& [rule, its_parts] : parts) rule->update_batch(work.context, its_parts);
 
-  for (const auto& [i, whole] : wholes) {
+  for (const std::size_t i : due) {
     const std::size_t id = parcels[i].parameter;
-    const matrix::MatrixStep step = {.x = whole,
-                                     .count = i64(steps[id].count),
-                                     .rate = steps[id].coefficients.get<Sweep::Coefficients>().inner_rate,
-                                     .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0)};
-    if (settings_of(i)->matrix->update_parameter(*matrix_context_, step, members[i]->matrix->state)) continue;
-    if (!failure_) {
-      failure_ = "could not decompose a matrix of " + describe_parameter(names_[id], id) +
-                 ", and keeps the last good result. If a gradient was not finite, set 'skip_nonfinite'.";
-    }
+    const matrix::MatrixStep step = {
+        .x = *parcels[i].whole,
+        .count = work.steps.empty() ? 0 : i64(work.steps[id].count),
+        .rate = inner_rate(queue, id),
+        .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0),
+        .undo_if_invalid = std::bind_front(undo_if_invalid, std::ref(queue), id)};
+    const bool worked =
+        settings_of(i)->matrix->update_parameter(work.context, step, members[i]->matrix->state);
+    volatile u64& failed = queue.backend().notice()[1];
+    if (!worked && failed == 0) failed = id + 1;
   }
+}
+
+std::optional<std::string> Optimizer::Engine::take_matrix_warning() {
+  for (DeviceQueue& queue : queues_) {
+    volatile u64& failed = queue.backend().notice()[1];
+    if (failed == 0) continue;
+    const std::size_t id = failed - 1;
+    failed = 0;
+    return "could not decompose a matrix of " + describe_parameter(names_[id], id) +
+           ", and keeps the last good result. If a gradient was not finite, set 'skip_nonfinite'.";
+  }
+  return std::nullopt;
 }
 
 }  // namespace schuss

@@ -109,7 +109,7 @@ std::optional<std::string> Optimizer::Engine::take_warning() {
     if (notice.skips > latest.skips) latest = notice;
   }
   const u32 skips = latest.skips - std::exchange(warned_skips_, latest.skips);
-  if (skips == 0) return std::exchange(failure_, std::nullopt);
+  if (skips == 0) return take_matrix_warning();
   std::string text = "skipped " + (skips == 1 ? "a step" : std::to_string(skips) + " steps") + " (" +
                      std::to_string(latest.skips) + " so far): ";
   if (latest.reason == Skip::kLoss) return text + "the loss is not finite.";

@@ -50,6 +50,10 @@ inline const std::vector<Case>& cases() {
 inline const std::vector<Case>& matrix_cases() {
   static const std::vector<Case> kCases = {
       {"muon", {{"rule", "muon"}}},
+      {"normuon", {{"rule", "normuon"}}},
+      {"dion", {{"rule", "dion"}, {"rank_fraction", 0.5}}},
+      {"shampoo", {{"rule", "shampoo"}, {"precondition_frequency", 2}, {"max_preconditioner_dim", 32}}},
+      {"galore_adamw", {{"rule", "galore_adamw"}, {"rank", 4}}},
       {"soap", {{"rule", "soap"}, {"precondition_frequency", 2}}},
       {.name = "galore_adafactor",
        .options = {{"rule", "galore_adafactor"},

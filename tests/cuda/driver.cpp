@@ -222,16 +222,6 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t bytes, CUstre
   return CUDA_SUCCESS;
 }
 
-/// It waits for the default stream alone, on which nothing runs in the C++ tests.
-CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t bytes) {
-  REQUIRE_CONTEXT();
-  REQUIRE(!gpu().capturing(), "this breaks the capture");
-  ++machine.counts.waits;
-  if (!gpu().torch_streams.empty()) gpu().at(nullptr).run();
-  std::memcpy(to, std::bit_cast<const void*>(from), bytes);
-  return CUDA_SUCCESS;
-}
-
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
   REQUIRE_CONTEXT();
   ++machine.counts.events;

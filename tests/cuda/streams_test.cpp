@@ -35,18 +35,6 @@ std::string error_of(const Work& work) {
   return "no error";
 }
 
-/// On a stream of its own, as in torch.
-std::deque<Work> capture(const Work& work) {
-  std::deque<Work> graph;
-  Gpu& gpu = machine().gpus[0];
-  gpu.graph = &graph;
-  void* const before = std::exchange(gpu.stream, &graph);
-  work();
-  gpu.stream = before;
-  gpu.graph = nullptr;
-  return graph;
-}
-
 TEST_F(Streams, LaunchesAndUploadsDoNotGrowWithTheNumberOfTensors) {
   for (const Case& c : cases()) {
     const auto two_steps = [&](std::size_t tensors) {
@@ -126,6 +114,19 @@ TEST_F(Streams, EachStepGoesOnTheStreamThatIsCurrentThen) {
   expect_same_tensors(cpu, gpu);
   machine().gpus[0].stream = &sides[0];
   expect_same_metrics(cpu, gpu);
+}
+
+TEST_F(Streams, MetricsWaitForTheWholeGpuOnlyIfTheStepMayBeOnAnotherStream) {
+  Training t(cases()[0], {kShapes}, {{"capturable", true}, {"metrics_every", 0}});
+  const auto device_waits = [&] { return counted([&] { (void)t.optimizer.metrics(); }).device_waits; };
+  t.train(1, 1);
+  EXPECT_EQ(device_waits(), 0);
+  t.train(2, 2);
+  static char side;
+  machine().gpus[0].stream = &side;
+  EXPECT_EQ(device_waits(), 1);
+  capture([&] { t.step(); });
+  for (int replay = 0; replay < 2; ++replay) EXPECT_GT(device_waits(), 0);
 }
 
 TEST_F(Streams, ASkipIsReportedOnceTheGpuHasGotThere) {

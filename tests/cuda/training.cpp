@@ -67,6 +67,17 @@ void wait_for_gpus() {
   for (Gpu& gpu : machine().gpus) gpu.run();
 }
 
+std::deque<Work> capture(const Work& work) {
+  std::deque<Work> graph;
+  Gpu& gpu = machine().gpus[0];
+  gpu.graph = &graph;
+  void* const before = std::exchange(gpu.stream, &graph);
+  work();
+  gpu.stream = before;
+  gpu.graph = nullptr;
+  return graph;
+}
+
 std::optional<TensorView> Memory::find(std::size_t parameter, const char* name) {
   const auto found = tensors.find({parameter, name});
   return found != tensors.end() ? std::optional(found->second) : std::nullopt;

@@ -74,6 +74,8 @@ class Training {
 /// Runs `work` at once on the CPU, and in stream order on a GPU.
 void on(Device device, Work work);
 void wait_for_gpus();
+/// The graph of what `work` queues on the first GPU. It has a stream of its own, as in torch.
+std::deque<Work> capture(const Work& work);
 
 /// Weights and state have the same bits, or with `rounding` differ by a few roundings of their largest.
 void expect_same_tensors(const Training& expected, const Training& actual, bool rounding = false);

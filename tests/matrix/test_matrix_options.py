@@ -77,7 +77,7 @@ def test_no_option_is_accepted_and_ignored(rule):
         ("muon", {"num_heads": 0}, "'num_heads'"),
         ("muon", {"num_heads": 2}, r"parameter 1 has shape \(5, 4\).*'num_heads' does not divide"),
         ("muon", {"flatten": "sometimes"}, "'flatten'"),
-        ("muon", {"capturable": True}, "CUDA graph"),
+        ("dion", {"capturable": True}, "CUDA graph"),
         ("normuon", {"muon_beta2": 1}, "'muon_beta2'"),
         ("normuon", {"adjust_lr": "rms"}, "'adjust_lr'.*rms_norm"),
         ("dion", {"rank_fraction": 0}, "'rank_fraction'"),
