@@ -19,8 +19,24 @@ void MatrixContext::use(LinearAlgebra& algebra, Device device, int threads) {
   threads_ = threads;
 }
 
+std::shared_ptr<void> MatrixContext::reserve(i64 floats) {
+  block_bytes_ = 4 * (floats + 32 * kAlignment);  // With room for scalars and for rounding.
+  return block_ = host_.scratch(block_bytes_, device_);
+}
+
 View MatrixContext::make(const Shape& shape, DType dtype) {
-  std::shared_ptr<void> memory = host_.scratch(greater<i64>(1, shape.elements()) * size_of(dtype), device_);
+  const i64 bytes =
+      4 * kAlignment * ceil_div(greater<i64>(1, shape.elements()) * size_of(dtype), 4 * kAlignment);
+  i64 start = 0;
+  for (auto piece = in_use_.begin(); piece != in_use_.end() && piece->first < start + bytes; ++piece)
+    start = piece->second;
+  std::shared_ptr<void> memory;
+  if (start + bytes <= block_bytes_) {
+    in_use_[start] = start + bytes;
+    memory.reset(static_cast<char*>(block_.get()) + start, [this, start](void*) { in_use_.erase(start); });
+  } else {
+    memory = host_.scratch(bytes, device_);  // A rule has stated too little, which must not cost the run.
+  }
   return {{memory.get(), shape, dtype, device_}, memory};
 }
 
@@ -119,10 +135,10 @@ std::optional<MatrixContext::Spectrum> MatrixContext::spectrum(const View& a) {
 }
 
 View MatrixContext::pointwise(const Group& group, const View& grad, const State& state, i64 count) {
-  const View step = make({});
-  algebra_->fill(step, double(count - 1));
   View change = make(grad.shape);
   algebra_->fill(change, 0);
+  const View step = make({});
+  algebra_->fill(step, double(count - 1));
   pointwise_state_ = state;
   pointwise_state_.entries.emplace_back("step", TensorView{step.data, {}, step.dtype, step.device});
   const Parameter parameter = {.weight = change.tensor(), .grad = grad.tensor()};
@@ -130,12 +146,21 @@ View MatrixContext::pointwise(const Group& group, const View& grad, const State&
   return change;
 }
 
-std::optional<TensorView> MatrixContext::find(std::size_t /*parameter*/, const char* name) {
-  return pointwise_state_[name].tensor();
+/// It begins a step and never finishes it. No tensor is read before that, so any address serves for them.
+void MatrixContext::prepare_pointwise(const Options& options, const Shape& shape) {
+  pointwise_state_ = {};
+  const Group group = {options};
+  const TensorView tensor = {this, shape, DType::float32, device_};
+  const Parameter parameter = {.weight = tensor, .grad = tensor};
+  pointwise_.begin({&group, 1}, {&parameter, 1}, {.threads = threads_});
 }
 
-TensorView MatrixContext::create(std::size_t /*parameter*/, const StateSpec& spec, Device /*device*/) {
-  return pointwise_state_[spec.name].tensor();
+std::optional<TensorView> MatrixContext::find(std::size_t /*parameter*/, const char* name) {
+  return pointwise_state_.entries.empty() ? std::nullopt : std::optional(pointwise_state_[name].tensor());
+}
+
+TensorView MatrixContext::create(std::size_t /*parameter*/, const StateSpec& spec, Device device) {
+  return {this, spec.shape, spec.dtype, device};
 }
 
 }  // namespace schuss::matrix

@@ -1,6 +1,7 @@
 /// What the matrix rules work with: the host's linear algebra, working memory, and the pointwise rules.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -28,6 +29,13 @@ class MatrixContext final : private Allocator {
   void use(LinearAlgebra& algebra, Device device, int threads);
   [[nodiscard]] LinearAlgebra& algebra() const { return *algebra_; }
 
+  [[nodiscard]] Device device() const { return device_; }
+
+  /// In floats, what each piece of working memory is rounded up to.
+  static constexpr i64 kAlignment = 128;
+  /// Takes from the host the block that `make` hands out, until `release`.
+  std::shared_ptr<void> reserve(i64 floats);
+  void release() { block_ = nullptr; }
   /// Dense working memory with any content. It lasts as long as a view of it.
   [[nodiscard]] View make(const Shape& shape, DType dtype = DType::float32);
   void copy(const View& out, const View& x) { algebra_->mix(out, 0, x, 1); }
@@ -60,9 +68,14 @@ class MatrixContext final : private Allocator {
   };
   /// Of a symmetric matrix, in float64 where float32 fails. Nothing if both do, or if it is not finite.
   [[nodiscard]] std::optional<Spectrum> spectrum(const View& a);
+  /// In floats: the working memory of `spectrum`, and about what the host's solver takes for itself.
+  static i64 spectrum_memory(i64 side) { return 6 * side * (side + 1); }
+  static i64 solver_memory(i64 side) { return 4 * side * side; }
 
   /// What step number `count` of a pointwise rule adds to a weight of zero. It moves the rule's state on.
   [[nodiscard]] View pointwise(const Group& group, const View& grad, const State& state, i64 count);
+  /// Compiles its kernels and allocates its tables ahead of the step.
+  void prepare_pointwise(const Options& options, const Shape& shape);
 
  private:
   std::optional<TensorView> find(std::size_t parameter, const char* name) override;
@@ -76,6 +89,9 @@ class MatrixContext final : private Allocator {
   LinearAlgebra* algebra_ = nullptr;
   Device device_;
   int threads_ = 0;
+  std::shared_ptr<void> block_;
+  i64 block_bytes_ = 0;
+  std::map<i64, i64> in_use_;  ///< The start and the end of each piece of the block.
   Optimizer pointwise_{*this};
   State pointwise_state_;
 };

@@ -40,6 +40,11 @@ class Dion final : public Rule {
     return 12.0 * double(matrix.elements()) * double(rank(matrix));
   }
 
+  [[nodiscard]] WorkingMemory memory(const MatrixContext& /*context*/, const Shape& matrix) const override {
+    const i64 p_and_q = (matrix[0] + matrix[1]) * rank(matrix);
+    return {.update = 2 * p_and_q, .host = 2 * p_and_q};
+  }
+
   static void draw(MatrixContext& context, const View& q, i64 seed) {
     std::mt19937_64 generator(seed);
     std::normal_distribution<double> normal;

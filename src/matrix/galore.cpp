@@ -47,11 +47,15 @@ class GaLore : public Rule {
     return lesser<i64>(rank_, lesser(matrix[0], matrix[1]));
   }
 
+  [[nodiscard]] Shape inner_shape(const Shape& matrix) const override {
+    const Sides sides = sides_of(matrix);
+    return {sides == kRight ? matrix[0] : rank_of(matrix), sides == kLeft ? matrix[1] : rank_of(matrix)};
+  }
+
   [[nodiscard]] std::vector<StateSpec> state(const Shape& matrix) const override {
     const Sides sides = sides_of(matrix);
     const i64 rank = rank_of(matrix);
-    const Shape small = {sides == kRight ? matrix[0] : rank, sides == kLeft ? matrix[1] : rank};
-    std::vector<StateSpec> specs = state_specs(inner, DType::float32, small);
+    std::vector<StateSpec> specs = state_specs(inner, DType::float32, inner_shape(matrix));
     std::erase_if(specs, [](const StateSpec& spec) { return spec.extent == StateSpec::scalar; });
     if (sides != kRight) specs.push_back(floats("projector_left", {matrix[0], rank}));
     if (sides != kLeft) specs.push_back(floats("projector_right", {rank, matrix[1]}));
@@ -60,6 +64,13 @@ class GaLore : public Rule {
 
   [[nodiscard]] double work(const Shape& matrix) const override {
     return 4.0 * double(matrix.elements()) * double(rank_of(matrix) + 16);
+  }
+
+  [[nodiscard]] WorkingMemory memory(const MatrixContext& /*context*/, const Shape& matrix) const override {
+    const i64 side = lesser(matrix[0], matrix[1]);
+    const i64 projected = greater(matrix[0], matrix[1]) * rank_of(matrix);
+    return {.update = matrix.elements() + side * side + MatrixContext::spectrum_memory(side) + projected,
+            .host = greater(MatrixContext::solver_memory(side), 3 * projected)};
   }
 
   static void fix_signs(MatrixContext& context, const View& vectors) {

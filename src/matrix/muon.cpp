@@ -68,6 +68,9 @@ class Muon final : public Rule {
 
  private:
   [[nodiscard]] double work(const Shape& matrix) const override { return orth_.work(matrix); }
+  [[nodiscard]] WorkingMemory memory(const MatrixContext& context, const Shape& matrix) const override {
+    return {.batch = orth_.memory(context, matrix)};
+  }
 
   Orthogonaliser orth_;
   double eps_ = 1e-7;
@@ -99,6 +102,9 @@ class NorMuon final : public Rule {
     return {floats("variance_neuron", {matrix[0], 1})};
   }
   [[nodiscard]] double work(const Shape& matrix) const override { return orth_.work(matrix); }
+  [[nodiscard]] WorkingMemory memory(const MatrixContext& context, const Shape& matrix) const override {
+    return {.batch = orth_.memory(context, matrix), .update = 2 * matrix[0]};
+  }
 
   void update(MatrixContext& context, MatrixStep& step) const override {
     const View& x = step.x;

@@ -26,6 +26,11 @@ constexpr Table kPolarExpress = {{{8.156554525 / kMargin, -22.483292926 / (kMarg
                                   {3.285753658, -2.368129493, 0.464490242},
                                   {2.346541326, -1.709782838, 0.423235512}}};
 
+/// The Gram form has fewer operations unless the matrix is nearly square, but bf16 is too coarse for it.
+bool uses_gram(i64 rows, i64 columns, DType dtype) {
+  return 4 * columns >= 5 * rows && dtype != DType::bfloat16;
+}
+
 /// out = keep addend + take a b, which is symmetric.
 void symmetric_sum(MatrixContext& context, const View& out, double keep, const View& addend, const View& a,
                    const View& b, double take = 1) {
@@ -76,6 +81,18 @@ Value Orthogonaliser::read_table(const Value& value) {
 double Orthogonaliser::work(const Shape& matrix) const {
   const auto side = double(lesser(matrix[0], matrix[1]));
   return double(table_.size() + 1) * side * (double(matrix.elements()) + 2.5 * side * side);
+}
+
+DType Orthogonaliser::working_type(const MatrixContext& context) const {
+  constexpr DType kByOption[] = {DType::float32, DType::bfloat16, DType::float16};
+  return type_ == kAuto ? context.algebra().fastest_type(context.device()) : kByOption[type_ - kFp32];
+}
+
+i64 Orthogonaliser::memory(const MatrixContext& context, const Shape& matrix) const {
+  const DType dtype = working_type(context);
+  const i64 side = lesser(matrix[0], matrix[1]);
+  const i64 squares = uses_gram(side, greater(matrix[0], matrix[1]), dtype) ? 4 : 2;
+  return (2 * matrix.elements() + squares * side * side) * size_of(dtype) / 4;
 }
 
 View Orthogonaliser::plain(MatrixContext& context, View x) const {
@@ -147,18 +164,14 @@ void Orthogonaliser::run(MatrixContext& context, std::span<const MatrixStack> pa
   }
   for (const auto& [extents, stack] : stacks) {
     const auto [rows, columns] = extents;
-    const DType by_option[] = {context.algebra().fastest_type(stack.members[0].wide.device), DType::float32,
-                               DType::bfloat16, DType::float16};
-    View x = context.make({stack.count, rows, columns}, by_option[type_]);
+    View x = context.make({stack.count, rows, columns}, working_type(context));
     const auto place = [&](const Member& m) { return x.range(0, m.start, 1).as(m.wide.shape); };
     for (const Member& member : stack.members) {
       const View norm = context.norm(member.wide, 2);
       context.apply(norm, MatrixContext::Operation::maximum, greater(eps, 1e-30));
       context.algebra().apply(MatrixContext::Operation::divide, place(member), member.wide, norm);
     }
-    // The Gram form has fewer operations unless the matrix is nearly square, but bf16 is too coarse for it.
-    const bool gram = 4 * columns >= 5 * rows && x.dtype != DType::bfloat16;
-    x = gram ? by_gram(context, std::move(x)) : plain(context, std::move(x));
+    x = uses_gram(rows, columns, x.dtype) ? by_gram(context, std::move(x)) : plain(context, std::move(x));
     for (const Member& member : stack.members) {
       // In fp32, since a 16-bit product would round the factor in.
       context.copy(member.wide, place(member));

@@ -20,12 +20,15 @@ class Orthogonaliser {
   void run(MatrixContext& context, std::span<const MatrixStack> parts, std::span<const double> factors,
            double eps) const;
   [[nodiscard]] double work(const Shape& matrix) const;
+  /// The working memory of `run` for each matrix, in floats.
+  [[nodiscard]] i64 memory(const MatrixContext& context, const Shape& matrix) const;
 
  private:
   using Triple = std::array<double, 3>;
   enum Type : u8 { kAuto, kFp32, kBf16, kFp16 };
 
   Value read_table(const Value& value);
+  [[nodiscard]] DType working_type(const MatrixContext& context) const;
   View plain(MatrixContext& context, View x) const;
   View by_gram(MatrixContext& context, View x) const;
 

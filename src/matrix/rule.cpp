@@ -62,6 +62,17 @@ double Rule::work_of(const Shape& parameter) const {
   return total;
 }
 
+WorkingMemory Rule::prepare(MatrixContext& context, const Shape& parameter) const {
+  // On the CPU, torch casts a result through a temporary.
+  WorkingMemory all = {.host = context.device().kind == Device::cpu ? parameter.elements() : 0};
+  for (const MatrixStack& part : parts(shape_only(parameter))) {
+    const auto [batch, update, host] = memory(context, matrix_shape(part));
+    all = {all.batch + part.count() * batch, greater(all.update, update), greater(all.host, host)};
+    if (!inner.empty()) context.prepare_pointwise(inner, inner_shape(matrix_shape(part)));
+  }
+  return all;
+}
+
 bool Rule::update_parameter(MatrixContext& context, const MatrixStep& parameter,
                             std::span<const TensorView> tensors) const {
   bool worked = true;

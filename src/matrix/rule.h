@@ -26,6 +26,13 @@ struct MatrixStep {
   bool failed = false;  ///< Set it if a decomposition fails.
 };
 
+/// Upper bounds, in floats, for the step that needs most: the host cannot tell a refresh without waiting.
+struct WorkingMemory {
+  i64 batch = 0;   ///< In `update_batch`, for each matrix.
+  i64 update = 0;  ///< In `update`.
+  i64 host = 0;    ///< About what the host's linear algebra allocates for itself.
+};
+
 class Rule {
  public:
   Rule(OptionReader& option, bool takes_tensors) : cuts_(option, takes_tensors) {}
@@ -37,6 +44,8 @@ class Rule {
   [[nodiscard]] double work_of(const Shape& parameter) const;
   [[nodiscard]] std::vector<MatrixStack> parts(const View& parameter) const { return cuts_.parts(parameter); }
 
+  /// Does what could fail ahead of a parameter's step, and says how much memory that step needs.
+  [[nodiscard]] WorkingMemory prepare(MatrixContext& context, const Shape& parameter) const;
   /// Works on the matrices of several parameters at once, before `update` is called for any.
   virtual void update_batch(MatrixContext& /*context*/, std::span<const MatrixStack> /*parts*/) const {}
   /// Calls `update` for each matrix of a parameter. `state` is in the order of `state_of`. Returns whether
@@ -56,6 +65,9 @@ class Rule {
  protected:
   [[nodiscard]] virtual std::vector<StateSpec> state(const Shape& /*matrix*/) const { return {}; }
   [[nodiscard]] virtual double work(const Shape& matrix) const = 0;
+  [[nodiscard]] virtual WorkingMemory memory(const MatrixContext& context, const Shape& matrix) const = 0;
+  /// The shape on which it runs `inner`.
+  [[nodiscard]] virtual Shape inner_shape(const Shape& matrix) const { return matrix; }
   virtual void update(MatrixContext& /*context*/, MatrixStep& /*step*/) const {}
 
   static StateSpec floats(const char* name, const Shape& shape) {

@@ -87,6 +87,17 @@ class Shampoo final : public Rule {
     return 3 * double(tensor.elements()) * sides + 30 * over_factors(tensor, 3) / double(frequency_);
   }
 
+  [[nodiscard]] WorkingMemory memory(const MatrixContext& /*context*/, const Shape& tensor) const override {
+    i64 block = 1;
+    i64 side = 1;
+    for (const i64 extent : merged_shape(tensor)) {
+      block *= lesser(extent, block_);
+      side = greater(side, lesser(extent, block_));
+    }
+    return {.update = 2 * tensor.elements() + 3 * block + MatrixContext::spectrum_memory(side),
+            .host = MatrixContext::solver_memory(side)};
+  }
+
   /// The same block of each of these.
   struct Block {
     View grad, average, change;

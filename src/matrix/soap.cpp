@@ -82,6 +82,15 @@ class Soap final : public Rule {
     return total;
   }
 
+  [[nodiscard]] WorkingMemory memory(const MatrixContext& /*context*/, const Shape& tensor) const override {
+    const Frame frame = frame_of(tensor);
+    i64 side = 0;
+    for (const std::size_t i : frame.rotated) side = greater<i64>(side, frame.shape[i]);
+    const i64 first_call = 2 * tensor.elements() + MatrixContext::spectrum_memory(side);
+    return {.update = greater(first_call, 5 * tensor.elements() + 2 * side * (side + 1)),
+            .host = MatrixContext::solver_memory(side)};
+  }
+
   static View rotated(MatrixContext& context, const MatrixStep& step, const Frame& frame, View x, bool back) {
     for (const std::size_t i : frame.rotated) {
       const View& basis = step.state[kBases[i]];

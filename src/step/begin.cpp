@@ -257,6 +257,7 @@ void Optimizer::Engine::begin(std::span<const Group> groups, std::span<const Par
   distribute(tables, groups, inputs);
   // The last step's results lay in the memory that this one has just taken over.
   if (step.kind == StepRecord::kWhole || step.kind == StepRecord::kFirstPart) last_.queues.clear();
+  begin_matrices();
   next_ = Next::kReduce;
 }
 

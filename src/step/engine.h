@@ -46,6 +46,7 @@ class Optimizer::Engine {
     std::size_t kind;
     const BoundMatrix* matrix;
     bool measured = false, updated = false;
+    std::size_t round = 0;  ///< Under a matrix rule.
   };
 
   /// The tensors of one queue that share a kernel.
@@ -74,7 +75,9 @@ class Optimizer::Engine {
     explicit MatrixWork(Allocator& allocator) : context(allocator) {}
 
     matrix::MatrixContext context;
-    std::vector<TensorStep> steps;  ///< Empty until this step has read them from the device.
+    std::vector<TensorStep> steps;                ///< Empty until this step has read them from the device.
+    std::size_t left = 0;                         ///< Parameters that this step has yet to update.
+    std::vector<std::shared_ptr<void>> captured;  ///< Memory that a captured graph points into.
   };
 
   struct CachedGroup {
@@ -110,6 +113,7 @@ class Optimizer::Engine {
 
   [[nodiscard]] std::vector<std::vector<Member*>> rounds_of(std::vector<Member*> members) const;
   void begin_matrices();
+  void update_matrices(const std::vector<Member*>& members);
   void update_round(const std::vector<Member*>& members);
   void run_matrix_rules(const std::vector<Member*>& members, std::span<const Courier::Parcel> parcels);
   std::optional<std::string> take_matrix_warning();

@@ -17,6 +17,15 @@ i64 batch_elements(Device device, const Courier* courier) {
   return device.kind == Device::cpu && courier == nullptr ? 4 << 20 : 64 << 20;
 }
 
+i64 aligned(const Shape& shape) {
+  return matrix::MatrixContext::kAlignment * ceil_div(shape.elements(), matrix::MatrixContext::kAlignment);
+}
+
+/// The fp32 copy of this rank's part, and on the owner of a sharded matrix that of the whole.
+i64 copy_floats(const BoundMatrix& matrix) {
+  return aligned(matrix.local) + (matrix.owned && matrix.local != matrix.whole ? aligned(matrix.whole) : 0);
+}
+
 TensorView inner_rate(DeviceQueue& queue, std::size_t id) {
   u32* words = queue.tensor_steps_on_device()[id].coefficients.words;
   return {words + offsetof(Sweep::Coefficients, inner_rate) / 4, {}, DType::float32, queue.device()};
@@ -73,32 +82,80 @@ std::vector<std::vector<Optimizer::Engine::Member*>> Optimizer::Engine::rounds_o
   return rounds;
 }
 
+/// Takes one block of working memory per device, for its largest round.
 void Optimizer::Engine::begin_matrices() {
-  for (DeviceQueue* queue : active_) {
-    if (binding_.matrices.empty()) break;
+  for (auto& [queue, work] : matrix_work_) {
+    work.context.release();
+    work.steps.clear();
+    work.left = 0;
+  }
+  std::vector<Member*> members;
+  for (Member& member : members_) {
+    if (member.matrix != nullptr) members.push_back(&member);
+  }
+  std::map<DeviceQueue*, std::pair<i64, i64>> floats;  // Of the block, and of what the host allocates itself.
+  std::size_t number = 0;
+  for (const std::vector<Member*>& round : rounds_of(std::move(members))) {
+    DeviceQueue* queue = active_[round[0]->queue];
     MatrixWork& work = matrix_work_.try_emplace(queue, allocator_).first->second;
     work.context.use(*algebra_, queue->device(), threads_);
-    work.steps.clear();
+    work.left += round.size();
+    auto& [block, host] = floats[queue];
+    std::pair<const matrix::Rule*, Shape> prepared = {};
+    matrix::WorkingMemory one;
+    i64 copies = 0;
+    i64 batch = 0;
+    i64 update = 0;
+    for (Member* member : round) {
+      member->round = number;
+      copies += copy_floats(*member->matrix);
+      if (!member->matrix->owned) continue;
+      const std::pair kind(groups_[queue->record(member->record).group]->matrix.get(), member->matrix->whole);
+      if (std::exchange(prepared, kind) != kind) one = kind.first->prepare(work.context, kind.second);
+      batch += one.batch;
+      update = greater(update, one.update);
+      host = greater(host, one.host);
+    }
+    block = greater(block, copies + greater(batch, update));
+    if (round[0]->matrix->courier != nullptr) host = greater(host, 2 * copies);  // To send and to receive.
+    ++number;
+  }
+  for (const auto& [queue, needed] : floats) {
+    MatrixWork& work = matrix_work_.at(queue);
+    const std::shared_ptr<void> block = work.context.reserve(needed.first);
+    if (queue->backend().capturing()) work.captured.push_back(block);
+    // This is freed at once, and so is there for the host to take.
+    if (needed.second > 0) allocator_.scratch(4 * needed.second, queue->device());
+  }
+}
+
+void Optimizer::Engine::update_matrices(const std::vector<Member*>& members) {
+  std::map<std::size_t, std::vector<Member*>> rounds;
+  for (Member* member : members) rounds[member->round].push_back(member);
+  for (const auto& [number, round] : rounds) {
+    update_round(round);
+    MatrixWork& work = matrix_work_.at(active_[round[0]->queue]);
+    if ((work.left -= round.size()) == 0) work.context.release();
   }
 }
 
 void Optimizer::Engine::update_round(const std::vector<Member*>& members) {
   DeviceQueue& queue = *active_[members[0]->queue];
   Courier* courier = members[0]->matrix->courier;
-  matrix::MatrixContext& context = matrix_work_.at(&queue).context;
+  i64 end = 0;
+  for (const Member* member : members) end += copy_floats(*member->matrix);
+  const matrix::View copies = matrix_work_.at(&queue).context.make({end});
+  const auto take = [&](const Shape& shape) { return copies.as(shape, end -= aligned(shape)).tensor(); };
 
-  std::vector<matrix::View> memory;
   std::vector<Courier::Parcel> parcels;
   for (const Member* member : members) {
     const BoundMatrix& matrix = *member->matrix;
     TensorRecord& record = queue.record(member->record);
-    const TensorView part = memory.emplace_back(context.make(matrix.local)).tensor();
-    if (!record.has_grad && part.shape.elements() > 0) algebra_->fill(memory.back(), 0);
+    const TensorView part = take(matrix.local);
+    if (!record.has_grad && part.shape.elements() > 0) algebra_->fill(Array::of(part), 0);
     record.planes[Sweep::kDirectionPlane].words = part.data;
     Courier::Parcel& parcel = parcels.emplace_back(Courier::Parcel{std::size_t(record.id), part});
-    if (!matrix.owned) continue;
-    parcel.whole =
-        matrix.local == matrix.whole ? part : memory.emplace_back(context.make(matrix.whole)).tensor();
+    if (matrix.owned) parcel.whole = matrix.local == matrix.whole ? part : take(matrix.whole);
   }
   run_sweeps(members, 2);
   submit();

@@ -21,7 +21,6 @@ void Optimizer::step(std::span<const Group> groups, std::span<const Parameter> p
 void Optimizer::begin(std::span<const Group> groups, std::span<const Parameter> parameters,
                       const StepInputs& inputs) {
   engine_->begin(groups, parameters, inputs);
-  engine_->begin_matrices();
 }
 
 bool Optimizer::needs_measuring() const { return engine_->needs_measuring(); }

@@ -130,8 +130,7 @@ void Optimizer::Engine::update(Ids ids) {
   for (Member* member : pending(ids, &Member::updated)) {
     (member->matrix != nullptr ? matrices : pointwise).push_back(member);
   }
-  // Matrices first: they need working memory, and the first request for it is the likeliest to fail.
-  for (const std::vector<Member*>& round : rounds_of(std::move(matrices))) update_round(round);
+  update_matrices(matrices);
 
   // Rules with fewer passes start later, so that all of them finish, and gather their metrics, together.
   std::size_t phases = 0;

@@ -127,6 +127,77 @@ TEST_F(MatrixRules, EachMatrixOfAStackHasTheStepThatItWouldHaveAlone) {
   }
 }
 
+/// Fails once it has handed out `left` pieces of working memory.
+class Scarce final : public Allocator {
+ public:
+  explicit Scarce(Allocator& plenty) : plenty_(plenty) {}
+
+  std::optional<TensorView> find(std::size_t parameter, const char* name) override {
+    return plenty_.find(parameter, name);
+  }
+  TensorView create(std::size_t parameter, const StateSpec& spec, Device device) override {
+    return plenty_.create(parameter, spec, device);
+  }
+  std::shared_ptr<void> scratch(std::size_t bytes, Device device) override {
+    if (left-- == 0) throw std::bad_alloc();
+    return plenty_.scratch(bytes, device);
+  }
+
+  int left = -1;
+
+ private:
+  Allocator& plenty_;
+};
+
+TEST_F(MatrixRules, AStepThatRunsOutOfMemoryAtAnyAllocationChangesNothing) {
+  const Options rules[] = {
+      {{"rule", "muon"}},
+      {{"rule", "normuon"}, {"ns_dtype", "fp16"}},
+      {{"rule", "dion"}},
+      {{"rule", "shampoo"}, {"start_preconditioning_step", 2}, {"max_preconditioner_dim", 100}},
+      {{"rule", "soap"}, {"precondition_frequency", 2}, {"normalize_grads", true}},
+      {{"rule", "soap"}, {"precondition_frequency", 2}, {"max_precond_dim", 100}},
+      {{"rule", "galore_adamw"}, {"rank", 1000}, {"proj_type", "full"}},
+      {{"rule", "galore_adamw"}, {"rank", 3}, {"proj_type", "reverse_std"}}};
+  const std::pair<Options, std::vector<Shape>> models[] = {
+      {{}, {{96, 96}, {0, 3}, {5, 3}, {96, 96}}},
+      {{{"transposed", true}}, {{40, 160}}},
+      {{{"flatten", false}, {"split_sizes", List{130, 20}}}, {{2, 150, 64}}}};
+  for (const Options& rule : rules) {
+    for (auto [options, shapes] : models) {
+      options.update(rule);
+      options.update({{"max_grad_norm", 1}, {"metrics_every", 2}});
+      SCOPED_TRACE(Value(options).repr());
+      Trainee unbroken(options, shapes);
+      Trainee t(options, shapes);
+      Scarce scarce(t.allocator);
+      t.optimizer.allocate(t.groups, t.parameters);
+      Dict progress = t.optimizer.progress(t.groups);
+      for (int step = 0; step < 3; ++step) {
+        const Snapshot before = t.tensors();
+        for (int granted = 0;; ++granted) {
+          Optimizer optimizer(scarce);  // A new one has yet to allocate its tables, too.
+          scarce.left = -1;
+          optimizer.restore(t.groups, progress);
+          scarce.left = granted;
+          try {
+            optimizer.step(t.groups, t.parameters, {.algebra = lapack()});
+          } catch (const std::bad_alloc&) {
+            ASSERT_EQ(differences(before, t.tensors()), "") << granted;
+            ASSERT_EQ(optimizer.progress(t.groups), progress);
+            continue;
+          }
+          EXPECT_GT(granted, 1);
+          progress = optimizer.progress(t.groups);
+          break;
+        }
+        unbroken.step({.algebra = lapack()});
+      }
+      EXPECT_EQ(differences(unbroken.tensors(), t.tensors()), "");
+    }
+  }
+}
+
 TEST(MatrixRuleInputs, AStepWithoutLinearAlgebraIsRefusedAndChangesNothing) {
   Trainee t({{"rule", "muon"}}, {{4, 4}});
   const Snapshot before = t.tensors();
