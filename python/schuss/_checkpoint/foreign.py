@@ -13,6 +13,10 @@ from schuss._step.driver import Group
 
 States = list[dict[str, Any]]
 
+# torch's names for Adafactor's options and state, and the dimension of size 1 that its factors keep.
+_TORCH_OPTIONS = {"beta2_decay": "decay_rate", "d": "clip_threshold"}
+_TORCH_FACTORS = (("row_var", "exp_avg_sq_row", -1), ("col_var", "exp_avg_sq_col", -2))
+
 
 def translate(saved: Mapping[str, Any], live: list[Group], rule: str) -> dict[str, Any]:
     """A state dict in our words that shares its tensors with `saved`, which is left as it is."""
@@ -35,6 +39,37 @@ def translate(saved: Mapping[str, Any], live: list[Group], rule: str) -> dict[st
         if _engine.is_option(target.get("rule", rule), "proj_type"):
             for key, param in zip(group["params"], target["params"], strict=True):
                 _galore(state.get(key) or {}, param)
+    return {**saved, "state": state, "param_groups": groups}
+
+
+def with_torch_names(saved: dict[str, Any]) -> dict[str, Any]:
+    """Adds what torch's Adafactor looks for to each group with `torch_form`. The tensors are views."""
+    state, groups = dict(saved["state"]), list(saved["param_groups"])
+    for number, group in enumerate(groups):
+        if not group.get("torch_form"):
+            continue
+        options = {theirs: group[ours] for theirs, ours in _TORCH_OPTIONS.items()}
+        groups[number] = {"maximize": False, "foreach": None, **group, **options}
+        for key in state.keys() & set(group["params"]):
+            own = state[key] = dict(state[key])
+            own |= {theirs: own[ours].unsqueeze(kept) for theirs, ours, kept in _TORCH_FACTORS if ours in own}
+            if "exp_avg_sq" in own:
+                own["variance"] = own["exp_avg_sq"]
+    return {**saved, "state": state, "param_groups": groups}
+
+
+def without_torch_names(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `with_torch_names`, for a state dict that no torch optimizer has trained on since."""
+    names = {*_TORCH_OPTIONS, "variance", *(theirs for theirs, _, _ in _TORCH_FACTORS)}
+
+    def without(entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entries.items() if key not in names}
+
+    state, groups = dict(saved["state"]), list(saved["param_groups"])
+    for number, group in enumerate(groups):
+        if group.get("torch_form") is True:
+            groups[number] = without(group)
+            state |= {key: without(state[key]) for key in group["params"] if state.get(key)}
     return {**saved, "state": state, "param_groups": groups}
 
 
@@ -72,8 +107,7 @@ def _adafactor(group: Group, states: States) -> None:
         return
     group.update(
         torch_form=True,
-        decay_rate=group.pop("beta2_decay"),
-        clip_threshold=group.pop("d"),
+        **{ours: group.pop(theirs) for theirs, ours in _TORCH_OPTIONS.items()},
         eps=torch_adafactor_eps(group["eps"]),
         beta1=None,
         scale_parameter=True,
@@ -83,7 +117,7 @@ def _adafactor(group: Group, states: States) -> None:
     for own in states:
         if "variance" in own:
             own["exp_avg_sq"] = own.pop("variance")
-        for theirs, ours, kept in (("row_var", "exp_avg_sq_row", -1), ("col_var", "exp_avg_sq_col", -2)):
+        for theirs, ours, kept in _TORCH_FACTORS:
             if isinstance(own.get(theirs), Tensor) and own[theirs].ndim >= 2:
                 own[ours] = own.pop(theirs).squeeze(kept)
 
@@ -106,7 +140,7 @@ def _soap(group: Group, states: States) -> None:
             own |= {f"{key}{i}": side for i, side in enumerate(own.pop(key)) if isinstance(side, Tensor)}
         own.pop("precondition_frequency", None)
         own.pop("shampoo_beta", None)
-        own["started"] = torch.ones((), device="cpu")
+        own["started"] = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def _galore(own: dict[str, Any], param: Tensor) -> None:

@@ -79,6 +79,10 @@ class BnbMoment:
         return values.view(self.codes.shape)
 
 
+def is_bitsandbytes(entries: Mapping[str, Any]) -> bool:
+    return "state1" in entries or _BNB_NESTED in entries
+
+
 def from_bitsandbytes(saved: Mapping[str, Any], moments: Sequence[str], name: str) -> dict[str, Any]:
     """Gives `state1` and `state2` the names of the rule's moments. Any other state comes back as it is."""
     entries = dict(saved)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from schuss._checkpoint.codes import unlocked
 from schuss._model import bare_names
 from schuss._step.driver import Group
 
@@ -38,7 +39,7 @@ def regroup(
         names: Of the live parameters, in the place of their `param_names`.
         registered: The model's parameters in its own order, if that is known.
     """
-    old = _checked_groups(saved)
+    old = list(map(unlocked, _checked_groups(saved)))
     sources = iter(_match(saved, live, bare_names(names) if names else _names(live), registered))
     members = [[next(sources) for _ in group["params"]] for group in live]
     origins = [sorted({source.group for source in found}) for found in members]

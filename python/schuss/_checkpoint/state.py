@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from schuss import _engine
 from schuss._checkpoint import formats as _formats
@@ -13,7 +14,7 @@ from schuss._checkpoint.formats import MASTERS, BnbMoment, scale_name
 from schuss._step.driver import Group, StandIn, owned_keys
 
 # What the engine starts afresh without harm, where a checkpoint lacks it.
-_OPTIONAL = (*MASTERS, "grad_norm_exp_avg")
+OPTIONAL = (*MASTERS, "grad_norm_exp_avg")
 
 
 def is_number(tensor: Tensor) -> bool:
@@ -35,8 +36,9 @@ class Load:
         self._entries = {
             key: value for key, value in saved.items() if value is not None and key not in elsewhere
         }
+        self.is_counted = "step" in self._entries or not saved_group.keys().isdisjoint(("step", "k"))
         self.step = self._read_step(saved_group)
-        self._entries["step"] = torch.tensor(float(self.step), device="cpu")
+        self._entries["step"] = torch.tensor(self.step, dtype=torch.float32, device="cpu")
 
         # For each tensor to write, the saved ones that it is made from. Scales go with their values.
         self._sources: dict[str, list[str]] = {}
@@ -86,7 +88,7 @@ class Load:
                 f"the saved state of {self._name} lacks '{key}'. Load it into the rule that saved it. If "
                 "another rank owned that matrix, save with schuss.save_checkpoint or full_state_dict()."
             )
-        if key not in self._entries and (key in _OPTIONAL or self._entries.keys() <= {"step", *_OPTIONAL}):
+        if key not in self._entries and (key in OPTIONAL or self._entries.keys() <= {"step", *OPTIONAL}):
             return
         entry = self._saved(key, spec.shape)
         self._sources[key] = [key]
@@ -134,7 +136,8 @@ class Load:
         """The parameter's new state. Entries that the engine does not know are the user's, and are kept."""
         stand_in = self.stand_in
         used = {*MASTERS, *(key for keys in self._sources.values() for key in keys)}
-        state = {key: value for key, value in self._entries.items() if key not in used}
+        others = {key: value for key, value in self._entries.items() if key not in used and key != "step"}
+        state = {"step": self._entries["step"], **tree_map_only(Tensor, self._beside_parameter, others)}
         for name, keys in self._sources.items():
             names = [key for key in (name, scale_name(name)) if key in self._specs]
             for key in names:
@@ -149,6 +152,10 @@ class Load:
                 source = [source[0].decode()]
             _formats.write_field(stand_in.group.get("rule", stand_in.driver.rule), name, source, target)
         return state
+
+    def _beside_parameter(self, entry: Tensor) -> Tensor:
+        """As in torch, since the user's own code computes with it."""
+        return entry if entry.is_meta else entry.to(self.stand_in.param.device)
 
     def _fits(self, entry: Any, spec: _engine.StateSpec) -> bool:
         if not isinstance(entry, Tensor):

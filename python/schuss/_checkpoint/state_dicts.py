@@ -1,29 +1,18 @@
 """Loads a state dict. torch's loader would round the state to the parameter's dtype and check no shape."""
 
-import copy
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from schuss import _engine
-from schuss._checkpoint import foreign
+from schuss._checkpoint import codes, foreign, options, takeover
 from schuss._checkpoint import state as _state
-from schuss._checkpoint.match_parameters import WHOLE_RUN
 from schuss._step import groups as _groups
-from schuss._step.driver import Group, StandIn, State, StepDriver, dtype_name
+from schuss._step.driver import Group, StandIn, State, StepDriver
 
 FORMAT_VERSION = 1
-
-_SHARDING = ("shard", "reduce_grads")
-_STORAGE = ("master", "state_dtype", "offload")
-
-# These describe the run that loads, not the one that saved.
-_ALWAYS_LIVE = (
-    *("params", "param_names", "rule", "fixed_fields", "schedule", "weight_decay_schedule", "clip_schedule"),
-    *_STORAGE,
-    *("main_grad", "capturable", *_SHARDING, "in_backward"),
-)
 
 
 def write_progress(engine: _engine.Engine, groups: list[Group]) -> None:
@@ -44,8 +33,11 @@ def stamp(saved: dict[str, Any]) -> dict[str, Any]:
     and how a run is sharded becomes an empty dict: the key is there, but nothing is stored or looked for.
     """
     groups = saved["param_groups"]
+    codes.remember_versions(saved["state"].values())
     for group in groups:
-        group.update({key: {} for key in _SHARDING if key in group})
+        group.update({key: {} for key in options.SHARDING if key in group})
+        if any(codes.coded_keys(saved["state"].get(key, {})) for key in group["params"]):
+            group.update(codes.locked(group))
     keys = {key for entries in saved["state"].values() for key in entries}
     if "progress" in groups[0] or any(str(key).endswith(("_scale", "_remainder", "_weight")) for key in keys):
         groups[0]["format_version"] = FORMAT_VERSION
@@ -53,16 +45,53 @@ def stamp(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def loader(
-    saved: Mapping[str, Any], live: list[Group], driver: StepDriver, engine: _engine.Engine
+    saved: Mapping[str, Any],
+    live: list[Group],
+    driver: StepDriver,
+    engine: _engine.Engine,
+    passed: options.Passed | None,
 ) -> Callable[[], list[Group]]:
     """Checks a state dict with the live outline. The result replaces state and progress, and returns the new
     groups."""
     _check_version(saved)
-    saved = foreign.translate(saved, live, driver.rule)
-    groups = [
-        _merge(number, old, new, driver.rule)
-        for number, (old, new) in enumerate(zip(live, saved["param_groups"], strict=True))
+    rule = driver.rule
+    if "format_version" in saved:
+        saved = foreign.without_torch_names(saved)
+    saved, notes = takeover.without_other_rules(foreign.translate(saved, live, rule), live, rule)
+    saved_groups = saved["param_groups"]
+    groups = [options.merge(old, new, rule) for old, new in zip(live, saved_groups, strict=True)]
+    options.check(groups, rule)
+    loads, sources = _loads(saved, groups, driver)
+
+    live_progress = engine.progress(live)
+    clock = takeover.Clock(saved, live_progress, loads)
+    counters = [
+        {key: new.get(key) for key in own}
+        for new, own in zip(saved_groups, live_progress["groups"], strict=True)
     ]
+    for group, old, new in zip(groups, live, saved_groups, strict=True):
+        notes += takeover.restore_peak(group, old, new, clock, rule)
+    options.check(groups, rule)
+    notes += clock.warnings(groups) + (passed.overridden(live, groups, rule) if passed else [])
+    if notes:
+        warnings.warn(f"schuss: {' '.join(dict.fromkeys(notes))}", stacklevel=2)
+
+    def install() -> list[Group]:
+        engine.restore(groups, {**clock.progress, "groups": counters})
+        _keep_reusable(driver.state, sources)
+        for load in loads:
+            load.install()
+        if passed:
+            passed.note_load(live, groups, rule)
+        return groups
+
+    return install
+
+
+def _loads(
+    saved: Mapping[str, Any], groups: list[Group], driver: StepDriver
+) -> tuple[list[_state.Load], dict[Tensor, Mapping[str, Any]]]:
+    """A checked load for each parameter that has saved state, and that state by parameter."""
     loads: list[_state.Load] = []
     sources: dict[Tensor, Mapping[str, Any]] = {}
     index = 0
@@ -71,18 +100,11 @@ def loader(
             if entries := saved["state"].get(key):
                 name = _groups.parameter_name(group, position, index + position)
                 stand_in = driver.stand_in(param, None, group, name)
+                codes.refuse_cast_codes(stand_in, entries, saved_group, name)
                 loads.append(_state.Load(stand_in, _own_part(stand_in, entries, name), saved_group, name))
                 sources[param] = entries
         index += len(group["params"])
-
-    def install() -> list[Group]:
-        engine.restore(groups, _progress(saved["param_groups"], groups, engine, loads))
-        _keep_reusable(driver.state, sources)
-        for load in loads:
-            load.install()
-        return groups
-
-    return install
+    return loads, sources
 
 
 def plain(saved: Mapping[str, Any], live: list[Group], driver: StepDriver) -> dict[str, Any]:
@@ -90,7 +112,9 @@ def plain(saved: Mapping[str, Any], live: list[Group], driver: StepDriver) -> di
     state, groups = {}, []
     for group, saved_group in zip(live, saved["param_groups"], strict=True):
         wide = {**group, "state_dtype": "fp32", "master": "none", "offload": False}
-        groups.append({key: value for key, value in saved_group.items() if key not in _STORAGE})
+        groups.append(
+            {key: value for key, value in codes.unlocked(saved_group).items() if key not in options.STORAGE}
+        )
         for position, (param, key) in enumerate(zip(group["params"], saved_group["params"], strict=True)):
             if entries := saved["state"].get(key):
                 name = _groups.parameter_name(group, position, key)
@@ -158,61 +182,8 @@ def _check_version(saved: Mapping[str, Any]) -> None:
 
 
 def _own_part(stand_in: StandIn, entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    _refuse_cast_codes(stand_in, entries, name)
     if stand_in.shard is None and not any(map(_is_dtensor, entries.values())):
         return entries
     from schuss._checkpoint.entries import own_part
 
     return own_part(stand_in, entries, name)
-
-
-def _refuse_cast_codes(stand_in: StandIn, entries: Mapping[str, Any], name: str) -> None:
-    """torch.distributed.checkpoint reads into the live state. It casts 8-bit codes as if they were numbers,
-    and passes over their scales. What gives them away: a row of whole numbers that reach the top codes."""
-    for key, live in stand_in.driver.state.get(stand_in.param, {}).items():
-        if entries.get(key) is not live or not isinstance(live, Tensor) or not live.is_floating_point():
-            continue
-        values = stand_in.unwrap(live)
-        if values.ndim < 2 or live.numel() < 4096 or values.numel() == 0:
-            continue
-        row = values[(0,) * (values.ndim - 1)]
-        if row.max() > 100 and row.equal(row.round().clamp(0, 255)):
-            raise ValueError(
-                f"the saved '{key}' of {name} holds 8-bit codes, read into {dtype_name(live)} state. "
-                "Load with the 'state_dtype' that saved it, or use schuss.save_checkpoint, which converts."
-            )
-
-
-def _merge(number: int, live: Group, saved: Group, rule: str) -> Group:
-    """Saved options replace live ones. A key that the checkpoint lacks keeps its live value."""
-    fixed = {*_ALWAYS_LIVE, *live.get("fixed_fields", ()), *WHOLE_RUN}
-    if live.get("rule", rule) == "adamw":
-        fixed.add("decoupled_weight_decay")
-    group = {**live, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in fixed}}
-    try:
-        _engine.is_matrix_rule({**group, "lr": _rate(group["lr"])}, rule)  # for its checks
-    except ValueError as error:
-        raise ValueError(f"group {number} of the state dict: {error}") from None
-    return group
-
-
-def _rate(lr: Any) -> Any:
-    """The engine looks into a tensor only at a step, which would be too late."""
-    if not isinstance(lr, Tensor):
-        return lr
-    if not _state.is_number(lr):
-        raise ValueError(f"'lr' is a tensor of shape {tuple(lr.shape)} on {lr.device}. Save one number.")
-    return lr.item()
-
-
-def _progress(
-    saved: list[Group], groups: list[Group], engine: _engine.Engine, loads: list[_state.Load]
-) -> Group:
-    """A checkpoint without a clock has come as far as its most updated parameter."""
-    steps = max((load.step for load in loads), default=0)
-    progress = saved[0].get("progress", {})
-    if not isinstance(progress, Mapping):
-        raise ValueError("'progress' in the state dict must be a dictionary. Remove it to start it afresh.")
-    names = engine.progress(groups)["groups"]
-    counters = [{key: group.get(key) for key in own} for group, own in zip(saved, names, strict=True)]
-    return {"updates": steps, "attempts": steps, **progress, "groups": counters}

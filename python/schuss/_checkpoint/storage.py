@@ -1,32 +1,34 @@
 """Saves and resumes a run through torch.distributed.checkpoint, with any number of ranks.
 
-Each save goes to a new folder. torch writes `.metadata` last, by renaming, so a folder that has it is whole.
+torch takes dicts and lists apart, and loads only the parts that it is asked for. A tuple it stores as it is,
+so whatever is no weight or state tensor is saved in one.
 """
 
 import os
-import re
-import shutil
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_any, tree_map_only
 
+from schuss._checkpoint import folders
 from schuss._checkpoint.entries import placed_like, room_for, with_contiguous_shards
 from schuss._distributed.collectives import Axis, is_distributed, on_all_or_none
 from schuss._model import Inventory
 from schuss._step.driver import Group
 from schuss._step.optimizer import Optimizer
 
-_WHOLE = ".metadata"
+Where = tuple[Any, ...]  # the keys that lead to an item of a checkpoint
 
 
 def save_checkpoint(
@@ -49,16 +51,17 @@ def save_checkpoint(
     saved = optimizer.state_dict()
     state, groups = saved.pop("state"), saved.pop("param_groups")
     groups = [{**group, "params": [names[index] for index in group["params"]]} for group in groups]
+    weights, extra_state = _split(get_model_state_dict(model))
+    split = {names[index]: _split(state[index]) for index in sorted(state)}
     content = {
-        "model": with_contiguous_shards(get_model_state_dict(model)),
-        "state": {names[index]: with_contiguous_shards(state[index]) for index in sorted(state)},
-        # A tuple is stored as it is, where dicts and lists would be taken apart.
+        "model": with_contiguous_shards(weights),
+        "state": {name: with_contiguous_shards(tensors) for name, (tensors, _) in split.items()},
+        "model_objects": {name: (value,) for name, value in extra_state.items()},
+        "state_objects": {name: (objects,) for name, (_, objects) in split.items() if objects},
         "run": ({**saved, "param_groups": groups}, dict(extra or {})),
     }
-    number = _first_rank_says(lambda: max(_saves(Path(folder)), default=0) + 1)
-    path = Path(folder, f"save-{number:06d}")
-    _quietly(save, content, path)
-    _first_rank_says(lambda: _prune(Path(folder), keep))
+    with folders.new_save(Path(folder), keep) as path:
+        _quietly(save, content, path)
     return path
 
 
@@ -67,11 +70,13 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Loads the newest whole checkpoint in `folder`, or the one that `folder` is, and returns its `extra`.
 
+    If that checkpoint is damaged or does not fit, it raises a ValueError and changes nothing.
+
     Args:
         missing_ok: If there is none, return an empty dict and leave the run to start afresh.
     """
     names = _names(model, optimizer)
-    path = _first_rank_says(lambda: next(iter(_whole_saves(Path(folder))[::-1]), None))
+    path = folders.newest_save(Path(folder))
     if path is None:
         if missing_ok:
             return {}
@@ -80,21 +85,50 @@ def load_checkpoint(
     stored = {where: metadata.state_dict_metadata[key] for key, where in metadata.planner_data.items()}
     if ("run",) not in stored:
         raise ValueError(f"{path} was not written by save_checkpoint. Load it in the way that it was saved.")
-    weights = get_model_state_dict(model)
-    _check_weights(weights, stored, path)
+    weights, extra_state = _split(get_model_state_dict(model))
+    _check_model(weights, extra_state, stored, path)
 
     # The state is read as it was saved. Read into the live tensors, 8-bit codes would be cast like numbers.
-    content: dict[str, Any] = {"state": _room_for_state(stored, optimizer, names), "run": None}
-    _quietly(load, content, path)
-    saved, extra = content["run"]
+    rooms = _room_for_state(stored, optimizer, names) | _room_for_objects(stored, extra_state)
+    read = _read(rooms, path)
+    (saved, extra), state = read["run"], read.get("state", {})
+    for name, (objects,) in read.get("state_objects", {}).items():
+        state.setdefault(name, {}).update(objects)
+    extra_state |= read.get("model", {}) | {
+        name: value for name, (value,) in read.get("model_objects", {}).items()
+    }
     everyone = [Axis()] if is_distributed() else []
-    install = on_all_or_none(lambda: optimizer._loader({**saved, "state": content["state"]}, names), everyone)
+    install = on_all_or_none(lambda: optimizer._loader({**saved, "state": state}, names), everyone)
 
     content = {"model": with_contiguous_shards(weights)}
     _quietly(load, content, path)
-    set_model_state_dict(model, placed_like(content["model"], weights))
+    _set_model(model, placed_like(content["model"], weights) | extra_state)
     optimizer._load(install)
     return dict(extra)
+
+
+def _split(entries: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The tensors, with whatever holds shards, and a copy on the CPU of the other objects. A module's extra
+    state is an object even if it is a tensor, since its shape may change."""
+    tensors, objects = {}, {}
+    for key, value in entries.items():
+        is_tensor = isinstance(value, Tensor) and isinstance(key, str) and not key.endswith("_extra_state")
+        if is_tensor or tree_any(lambda leaf: isinstance(leaf, DTensor), value):
+            tensors[key] = value
+        else:
+            objects[key] = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), value)
+    return tensors, objects
+
+
+def _set_model(model: nn.Module, content: dict[str, Any]) -> None:
+    """Under DDP or torch.compile, torch would take an extra state of None for a missing one."""
+    none = object()
+
+    def restore(_: nn.Module, state_dict: dict[str, Any], *__: Any) -> None:
+        state_dict.update({key: None for key, value in state_dict.items() if value is none})
+
+    with model.register_load_state_dict_pre_hook(restore):
+        set_model_state_dict(model, {key: none if value is None else value for key, value in content.items()})
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
@@ -117,68 +151,74 @@ def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
     return names
 
 
-def _check_weights(weights: Mapping[str, Any], stored: Mapping[tuple[str, ...], Any], path: Path) -> None:
-    saved = {where[1]: getattr(entry, "size", None) for where, entry in stored.items() if where[0] == "model"}
-    live = {name: weight.shape for name, weight in weights.items() if isinstance(weight, Tensor)}
-    for name in [*live, *(name for name in saved if name not in weights)]:
-        if name not in live or saved.get(name) != live[name]:
-            there, here = (
-                f"of shape {tuple(s[name] or ())}" if name in s else "missing" for s in (saved, live)
-            )
+def _check_model(
+    weights: Mapping[str, Any], objects: Mapping[str, Any], stored: Mapping[Where, Any], path: Path
+) -> None:
+    def described(name: str, shape: Any) -> str:
+        return "present" if shape is None or name in objects else f"of shape {tuple(shape)}"
+
+    saved = {
+        where[1]: described(where[1], getattr(entry, "size", None) if len(where) == 2 else None)
+        for where, entry in stored.items()
+        if where[0] in ("model", "model_objects")
+    }
+    live = {
+        name: described(name, getattr(value, "shape", None)) for name, value in {**weights, **objects}.items()
+    }
+    # Format 1 has no trace of an empty dict.
+    empty = {name for name, value in objects.items() if isinstance(value, dict) and not value}
+    for name in [*live, *saved]:
+        there, here = saved.get(name, "missing"), live.get(name, "missing")
+        if there != here and name not in empty:
             raise ValueError(f'"{name}" is {there} in {path}, but {here} in the model. Build the same model.')
 
 
+def _key(where: Where) -> str:
+    return ".".join(map(str, where))
+
+
+def _read(rooms: Mapping[Where, Tensor | None], path: Path) -> dict[str, Any]:
+    """Reads each tensor into its room, and each object in the place of None. Nests them as saved."""
+    flat = {_key(where): room for where, room in rooms.items()}
+    _quietly(load, flat, path)
+    return unflatten_state_dict(flat, {_key(where): where for where in rooms})
+
+
+def _empty(entry: Any, device: str) -> Tensor | None:
+    if not isinstance(entry, TensorStorageMetadata):
+        return None
+    return torch.empty(entry.size, dtype=entry.properties.dtype, device=device)
+
+
+def _room_for_objects(
+    stored: Mapping[Where, Any], extra_state: Mapping[str, Any]
+) -> dict[Where, Tensor | None]:
+    """Format 1 has a module's extra state among the weights, taken apart."""
+    return {
+        where: _empty(entry, "cpu")
+        for where, entry in stored.items()
+        if where[0] != "state" and (where[0] != "model" or where[1] in extra_state)
+    }
+
+
 def _room_for_state(
-    stored: Mapping[tuple[str, ...], Any], optimizer: Optimizer, names: list[str]
-) -> dict[str, dict[str, Any]]:
+    stored: Mapping[Where, Any], optimizer: Optimizer, names: list[str]
+) -> dict[Where, Tensor | None]:
     groups, rule = optimizer.param_groups, optimizer._rule
     plan = optimizer._process_groups.rank_plan(groups, rule)
     placed = dict(zip(names, plan.parameters.values(), strict=True)) if plan else {}
-    state: dict[str, dict[str, Any]] = {}
-    outlines: dict[str, dict[str, Tensor]] = {}
-    for name, key in (where[1:] for where in stored if where[0] == "state"):
-        entry = stored["state", name, key]
-        if isinstance(entry, TensorStorageMetadata):
-            like = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-            outlines.setdefault(name, {})[key] = like
-        else:
-            state.setdefault(name, {})[key] = None
-    for name, outline in outlines.items():
-        state.setdefault(name, {}).update(room_for(outline, placed.get(name), groups, rule))
-    return state
-
-
-def _saves(folder: Path) -> dict[int, Path]:
-    found = ((re.fullmatch(r"save-(\d+)", path.name), path) for path in folder.glob("save-*/"))
-    return dict(sorted((int(number[1]), path) for number, path in found if number))
-
-
-def _whole_saves(folder: Path) -> list[Path]:
-    return [path for path in (folder, *_saves(folder).values()) if (path / _WHOLE).is_file()]
-
-
-def _prune(folder: Path, keep: int) -> None:
-    kept = _whole_saves(folder)[-keep:]
-    for path in _saves(folder).values():
-        if path not in kept:
-            (path / _WHOLE).unlink(missing_ok=True)
-            shutil.rmtree(path)
-
-
-def _first_rank_says(find: Callable[[], Any]) -> Any:
-    """One rank looks at the folder, since another could see it a moment later, and changed."""
-    if not is_distributed():
-        return find()
-    answer: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            answer = [find()]
-        except OSError as error:
-            answer = [error]
-    dist.broadcast_object_list(answer)
-    if isinstance(answer[0], OSError):
-        raise answer[0]
-    return answer[0]
+    rooms = {where: _empty(entry, "meta") for where, entry in stored.items() if where[0] == "state"}
+    tensors: dict[str, dict[Where, Tensor]] = {}
+    for where, like in list(rooms.items()):
+        if like is not None:
+            tensors.setdefault(where[1], {})[where] = like
+            del rooms[where]
+    for name, likes in tensors.items():
+        own = room_for(
+            {_key(where[2:]): like for where, like in likes.items()}, placed.get(name), groups, rule
+        )
+        rooms |= {where: own[_key(where[2:])] for where in likes if _key(where[2:]) in own}
+    return rooms
 
 
 def _quietly(operation: Callable[..., Any], content: dict[str, Any], path: Path) -> None:

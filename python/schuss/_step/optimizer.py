@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from schuss import _engine
-from schuss._checkpoint import match_parameters, state_dicts
+from schuss._checkpoint import foreign, match_parameters, state_dicts
+from schuss._checkpoint.options import Passed, keys_passed
 from schuss._distributed.collectives import mean_loss
 from schuss._distributed.process_groups import ProcessGroups
 from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload
@@ -52,6 +53,7 @@ class Optimizer(torch.optim.Optimizer):
     # If so, a plain tensor in a group is a host's copy.
     _was_given_parameters = True
 
+    _passed: Passed | None = None
     _has_scaled_a_loss = False
     _scaler_call: grad_scaler.ScalerCall | None = None
     _captured: graphs.CapturedTensors | None = None
@@ -59,8 +61,10 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, rule: str = "adamw", **options: Any) -> None:
         options = _groups.checked(rule, {"rule": rule, **options})
         self._setup(params, options["rule"], {**_groups.rule_defaults(rule), **options})
+        self._passed = Passed(options, self.defaults)
 
     def _setup(self, params: ParamsT, rule: str, defaults: Group) -> None:
+        passed = keys_passed(type(self), defaults)
         self._rule = rule
         self._engine = _engine.Engine(rule)
         self._warned_of_scheduler = False
@@ -68,6 +72,7 @@ class Optimizer(torch.optim.Optimizer):
         self._process_groups.take(defaults, None)
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
+        self._passed = Passed(passed, self.defaults)
         self._process_groups.first_groups = len(self.param_groups)
         self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._all_groups = self.param_groups  # ZeRO shows one at a time
@@ -199,7 +204,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def plain_state_dict(self) -> dict[str, Any]:
         """A copy on the CPU of the state as torch keeps it: in fp32, and without master weights."""
-        return state_dicts.plain(self.state_dict(), self.param_groups, self._driver())
+        saved = foreign.without_torch_names(self.state_dict())
+        return foreign.with_torch_names(state_dicts.plain(saved, self.param_groups, self._driver()))
 
     def state_dict(self) -> dict[str, Any]:
         state_dicts.write_progress(self._engine, self.param_groups)
@@ -247,7 +253,7 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = match_parameters.regroup(state_dict, self.param_groups, names, registered)
         if self._captured:
             self._captured.check_load(self.param_groups, state_dict["param_groups"])
-        return state_dicts.loader(state_dict, self.param_groups, self._driver(), self._engine)
+        return state_dicts.loader(state_dict, self.param_groups, self._driver(), self._engine, self._passed)
 
     def _load(self, install: Callable[[], list[Group]]) -> None:
         with _engine.Uninterrupted():

@@ -1,0 +1,163 @@
+"""Takes over a run that another optimizer began: one with another rule, or with a torch scheduler."""
+
+import collections
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from schuss import _engine
+from schuss._checkpoint import options as _options
+from schuss._checkpoint.formats import is_bitsandbytes, scale_name
+from schuss._checkpoint.match_parameters import WHOLE_RUN
+from schuss._checkpoint.state import OPTIONAL, Load
+from schuss._step.driver import Group
+
+_SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
+
+
+def _options_of(rule: str) -> frozenset[str]:
+    """These tell rules apart, whichever of its names a rule goes by."""
+    return frozenset(_engine.rule_defaults(rule).keys() - _engine.engine_defaults().keys())
+
+
+@functools.cache
+def _rules_by_option() -> collections.Counter[str]:
+    return collections.Counter(key for keys in set(map(_options_of, _engine.rule_names())) for key in keys)
+
+
+def without_other_rules(
+    saved: dict[str, Any], live: list[Group], rule: str
+) -> tuple[dict[str, Any], list[str]]:
+    """The state dict less the options of any group that another rule saved, and less the state that only
+    that rule has a use for. The second result is a warning of that."""
+    state, groups, warnings = dict(saved["state"]), [], []
+    for number, (group, target) in enumerate(zip(saved["param_groups"], live, strict=True)):
+        own = target.get("rule", rule)
+        if not _is_of_another_rule(group, target, own, state):
+            groups.append(group)
+            continue
+        groups.append({key: group[key] for key in ("params", "step", *WHOLE_RUN) if key in group})
+        for key, param in zip(group["params"], target["params"], strict=True):
+            if state.get(key):
+                unused = _unused(state[key], param, target, own)
+                state[key] = {name: entry for name, entry in state[key].items() if name not in unused}
+        warnings.append(
+            f"Group {number} of the state dict was saved by another rule than '{own}'. It keeps its live "
+            f"options, and takes only the state that '{own}' has under the same names."
+        )
+    return {**saved, "state": state, "param_groups": groups}, warnings[:1]
+
+
+def _is_of_another_rule(saved: Group, live: Group, rule: str, state: Mapping[Any, Any]) -> bool:
+    """Few optimizers save their name. Two classes of one rule may differ in an option such as 'eps', so it
+    takes an option that only another rule has, or a foreign option beside foreign state."""
+    own, rules = _options_of(rule), _rules_by_option()
+    name = saved.get("rule")
+    if isinstance(name, str) and name in _engine.rule_names() and _options_of(name) != own:
+        return True
+    foreign = {key for key in saved if rules[key] and key not in own and key not in live}
+    if not foreign or any(rules[key] == 1 for key in own & saved.keys()):
+        return False
+    pairs = zip(saved["params"], live["params"], strict=True)
+    return any(rules[key] == 1 for key in foreign) or any(
+        _unused(state[key], param, live, rule) for key, param in pairs if state.get(key)
+    )
+
+
+def _unused(entries: Mapping[str, Any], param: Tensor, group: Group, rule: str) -> set[str]:
+    if is_bitsandbytes(entries):
+        return set()
+    names = [spec.name for spec in _engine.state_specs(group, rule, "float32", param.shape)]
+    known = {"step", *OPTIONAL, *names, *map(scale_name, names)}
+    return {key for key, entry in entries.items() if key not in known and isinstance(entry, Tensor)}
+
+
+class Clock:
+    """How far the saved run has come. Where the checkpoint does not say, as far as its most updated
+    parameter."""
+
+    def __init__(self, saved: Mapping[str, Any], live_progress: Group, loads: Sequence[Load]) -> None:
+        first = saved["param_groups"][0]
+        progress = first.get("progress", {})
+        if not isinstance(progress, Mapping):
+            raise ValueError(
+                "'progress' in the state dict must be a dictionary. Remove it to start it afresh."
+            )
+        steps = max((load.step for load in loads), default=0)
+        self.is_counted = any(load.is_counted for load in loads) or not (loads or "initial_lr" in first)
+        # A 'progress' that is behind the parameters is not the saved run's in two cases. A partial load by
+        # torch.distributed.checkpoint, which lists parameters by name, leaves the live one in the dict. And
+        # a torch optimizer that has loaded our groups saves them again, with the one that they had then.
+        updates = progress.get("updates")
+        is_behind = isinstance(updates, int) and updates < steps and "format_version" not in saved
+        by_name = any(isinstance(key, str) for key in saved["state"])
+        self.is_partial = is_behind and by_name and updates == live_progress.get("updates")
+        is_stale = self.is_partial or (is_behind and not by_name and "format_version" in first)
+        self.is_saved = updates is not None and not is_stale
+        estimate = {"updates": steps, "attempts": steps}
+        self.progress = {**progress, **estimate} if is_stale else {**estimate, **progress}
+
+    def warnings(self, groups: Sequence[Group]) -> list[str]:
+        schedules = [group[key] for group in groups for key in _options.SCHEDULES if group.get(key)]
+        if self.is_saved or not schedules:
+            return []
+        if any(map(_counts_tokens, schedules)) and self.progress["updates"]:
+            lacking, keys = "tokens", "{'updates': n, 'attempts': n, 'update_tokens': t, 'attempt_tokens': t}"
+        elif not self.is_counted:
+            lacking, keys = "steps", "{'updates': n, 'attempts': n}"
+        else:
+            return []
+        return [
+            f"The checkpoint does not count {lacking}, so the schedule starts again. To go on, set "
+            f"state_dict['param_groups'][0]['progress'] = {keys} and load it again."
+        ]
+
+
+def _counts_tokens(schedule: Any) -> bool:
+    return (
+        isinstance(schedule, Mapping)
+        and schedule.get("unit") == "tokens"
+        and not schedule.get("tokens_per_step")
+    )
+
+
+def restore_peak(group: Group, live: Group, saved: Group, clock: Clock, rule: str) -> list[str]:
+    """A built-in schedule multiplies 'lr', but a run without one has saved a rate that is scheduled already.
+    Puts the peak into the merged `group`, and warns if the checkpoint does not show it."""
+    has_scheduler = "initial_lr" in live  # which goes on from the saved rate
+    if not live.get("schedule") or has_scheduler or (saved.get("schedule") and clock.is_saved):
+        return []
+    if "initial_lr" in saved:
+        if "lr" not in live.get("fixed_fields", ()):
+            group["lr"] = _options.peak_rate(group)
+        group |= {key: live[key] for key in _options.cycled(saved) if key in live}
+        for key in set(_SCHEDULER_KEYS) - live.keys():
+            group.pop(key, None)
+        return []
+    rate, peak = _options.as_data(group["lr"]), _options.as_data(live["lr"])
+    if rate == peak or rate is None or peak is None:
+        return []
+    if _is_on_schedule(
+        rate, {"rule": live.get("rule", rule), "lr": peak, "schedule": live["schedule"]}, clock
+    ):
+        group["lr"] = live["lr"]
+    elif clock.is_partial:  # which has not read 'initial_lr'
+        group["lr"] = live["lr"]
+        return [
+            f"The checkpoint's lr={rate!r} may be a scheduled rate, so the schedule's peak stays {peak!r}."
+        ]
+    return []
+
+
+def _is_on_schedule(rate: float, options: Group, clock: Clock) -> bool:
+    """A loop that sets 'lr' by hand has saved the rate of its last step, or of its next."""
+    updates = clock.progress["updates"]
+    if _counts_tokens(options["schedule"]) or not isinstance(updates, int) or not 0 < updates < 2**53:
+        return False
+    scheduled = (
+        _engine.scheduled_value(options, "lr", position, None) for position in (updates - 1, updates)
+    )
+    return any(math.isclose(rate, value or 0.0, rel_tol=1e-6) for value in scheduled)
