@@ -37,13 +37,14 @@ def pytest_make_collect_report(collector):
     return report
 
 
+def _is_for_gpu(item):
+    return any(mark.kwargs.get("reason") == NO_GPU for mark in item.iter_markers("skipif"))
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--cuda"):
-        items[:] = [
-            item
-            for item in items
-            if any(mark.kwargs.get("reason") == NO_GPU for mark in item.iter_markers("skipif"))
-        ]
+        config.hook.pytest_deselected(items=[item for item in items if not _is_for_gpu(item)])
+        items[:] = filter(_is_for_gpu, items)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

@@ -186,14 +186,16 @@ def test_keywords_move_the_warm_up_and_the_horizon(dialect):
     assert recipe.lr_at(990) > recipe.lr_at(1001) == recipe.lr_at(2000)
 
 
-def test_hjson_and_omegaconf_are_needed_only_by_files_that_use_them(tmp_path):
+def test_a_parser_is_imported_only_for_a_file_that_needs_it(tmp_path):
     (tmp_path / "recipe.json").write_text('{"lr": 0.5}')
     (tmp_path / "recipe.yaml").write_text("lr: 0.5")
     program = """
 import sys
-sys.modules.update(hjson=None, omegaconf=None)
+sys.modules.update(hjson=None, omegaconf=None, yaml=None)
 import schuss, torch
 for recipe in ({"lr": 0.5}, "recipe.json", "recipe.yaml"):
+    if recipe == "recipe.yaml":
+        del sys.modules["yaml"]
     assert schuss.build(torch.nn.Linear(2, 2), recipe).param_groups[0]["lr"] == 0.5
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -29,7 +29,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def keywords(settings: list[str] | None, **options: Any) -> dict[str, Any]:
     """The keywords of `load_recipe` that were given."""
-    from schuss.dialects._documents import read_yaml
+    from schuss.dialects._yaml import read_yaml
 
     given = {key: value for key, value in options.items() if value is not None}
     for setting in settings or ():

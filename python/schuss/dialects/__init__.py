@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 from schuss._recipe import Recipe
 from schuss.dialects import _cerebras, _deepspeed, _megatron, _olmo, _olmo_core, _protenix
 from schuss.dialects._context import Context
-from schuss.dialects._documents import check_limits, has_flags, read_document, split_command_line
+from schuss.dialects._documents import has_flags, read_document, split_command_line
 from schuss.dialects._flags import read_flags
+from schuss.dialects._limits import check_limits
 from schuss.dialects._recognition import recognise, unwrap_export
 from schuss.dialects._section import Options, Section, is_list
 
