@@ -2,17 +2,20 @@
 
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from schuss import _engine
 from schuss._build import build
+from schuss._checkpoint import stock_trainer
 from schuss._plan import plan
 from schuss._recipe import Recipe
 from schuss._step.optimizer import Optimizer
@@ -21,7 +24,13 @@ from schuss.dialects import RecipeSource, load_recipe
 __all__ = ["Trainer"]
 
 # Were one of these private methods renamed, ours would never be called, and nothing would show it.
-for _name in ("_clip_grad_norm", "_get_grad_norm", "_finalize_training", "_save_optimizer_and_scheduler"):
+for _name in (
+    "_clip_grad_norm",
+    "_get_grad_norm",
+    "_finalize_training",
+    "_save_optimizer_and_scheduler",
+    "_load_optimizer_and_scheduler",
+):
     if not hasattr(transformers.Trainer, _name):
         raise ImportError(
             f"schuss.hf replaces Trainer.{_name}, which transformers {transformers.__version__} lacks. "
@@ -223,10 +232,63 @@ class Trainer(transformers.Trainer):
         self._use_averaged_weights()  # before the best checkpoint's weights replace them
         return super()._finalize_training(*args, **keywords)
 
+    def _stock_groups(self) -> stock_trainer.StockGroups:
+        assert self.model is not None
+        decayed = set(self.get_decay_parameter_names(self.model))
+        trained = [(name, param) for name, param in self.model.named_parameters() if param.requires_grad]
+        return [[pair for pair in trained if (pair[0] in decayed) == decays] for decays in (True, False)]
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self._schuss is None or not any(group.get("shard") for group in self._schuss.param_groups):
+        if self._schuss is None or self.lr_scheduler is None:
             return super()._save_optimizer_and_scheduler(output_dir)
-        whole = self._schuss.full_state_dict()  # Trainer would save only the first rank's part
-        if self.args.should_save and self.lr_scheduler is not None:
-            torch.save(whole, Path(output_dir, OPTIMIZER_NAME))
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        groups = self._schuss.param_groups
+        for group in groups if self._has_own_rate else ():
+            group["initial_lr"] = group["lr"]  # which a callback may have changed
+        if self.is_fsdp_enabled:
+            return super()._save_optimizer_and_scheduler(output_dir)
+        is_sharded = any(g.get("shard") or any(isinstance(p, DTensor) for p in g["params"]) for g in groups)
+        whole = self._schuss.full_state_dict() if is_sharded else None  # for which all ranks are needed
+        if self.args.should_save:
+            saved, scheduler = whole or self._schuss.state_dict(), self.lr_scheduler.state_dict()
+            saved = stock_trainer.in_stock_form(saved, groups, self._stock_groups()) or saved
+            torch.save(saved, Path(output_dir, OPTIMIZER_NAME))
+            torch.save(
+                stock_trainer.scheduler_for(saved["param_groups"], scheduler),
+                Path(output_dir, SCHEDULER_NAME),
+            )
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        optimizer, scheduler = self._schuss, self.lr_scheduler
+        if optimizer is None or scheduler is None:
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        peaks = [group.get("initial_lr") for group in optimizer.param_groups]
+        saved_groups: list[dict[str, Any]] = []
+
+        def before_load(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            saved_groups[:] = stock_trainer.with_names(saved["param_groups"], self._stock_groups())
+            return {**saved, "param_groups": list(map(self._as_resumed, saved_groups))}
+
+        def load_scheduler(saved: dict[str, Any]) -> None:
+            for group, peak in zip(optimizer.param_groups, peaks, strict=False):
+                if self._has_own_rate:
+                    group["initial_lr"] = group["lr"]
+                    continue
+                if peak is not None and "lr" in group.get("fixed_fields", ()):
+                    group["initial_lr"] = peak
+                stock_trainer.go_on_with_schedule(group, saved_groups)
+            scheduler.load_state_dict(stock_trainer.scheduler_for(optimizer.param_groups, saved))
+
+        # Trainer finds and reads the files, first the optimizer's. A scheduler takes no hooks.
+        self.lr_scheduler = SimpleNamespace(load_state_dict=load_scheduler)
+        try:
+            with optimizer.register_load_state_dict_pre_hook(before_load):
+                super()._load_optimizer_and_scheduler(checkpoint)
+        finally:
+            self.lr_scheduler = scheduler
+
+    def _as_resumed(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A saved group without its clipping, which the stock Trainer also takes from the new arguments."""
+        group = {key: value for key, value in saved.items() if key not in _CLIPPING}
+        if self._has_own_rate and "initial_lr" in group:  # no scheduler goes on from a decayed rate
+            group["lr"] = group["initial_lr"]
+        return group
