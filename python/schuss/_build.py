@@ -10,6 +10,7 @@ from schuss._distributed.collectives import is_process_group
 from schuss._model import Inventory, Model
 from schuss._plan import Predicates, as_recipe, plan_of
 from schuss._step.optimizer import Optimizer
+from schuss._step.recipe_groups import RecipeGroups
 from schuss.dialects import RecipeSource
 
 _log = logging.getLogger("schuss")
@@ -38,8 +39,7 @@ def build(
     optimizer = Optimizer(groups, **recipe._checked.options() | ranks)
     for wrapper in inventory.replicators:
         optimizer._process_groups.follow(wrapper)
-    trained = {id(param) for group in planned.groups for param in group.params}
-    distinct = {id(tensor): tensor for tensor in inventory.tensors}
-    optimizer._registered = [tensor if key in trained else None for key, tensor in distinct.items()]
+    optimizer._recipe_groups = RecipeGroups(inventory, recipe, predicates)
+    optimizer._recipe_groups.attach(optimizer)
     _log.info("Parameter groups:\n%s", planned)
     return optimizer

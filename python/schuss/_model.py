@@ -58,6 +58,7 @@ class Inventory:
         self._whole_shapes: dict[int, Sequence[int]] = {}
 
         items = [model] if isinstance(model, nn.Module) else list(model)
+        self.modules = [item for item in items if isinstance(item, nn.Module)]
         names = iter(bare_names(item[0] for item in items if _is_named(item)))
         for position, item in enumerate(items):
             if isinstance(item, nn.Module):

@@ -139,8 +139,8 @@ void describe_engine(OptionReader& option, Settings& s) {
   };
   for (const char* key : {"main_grad", "offload", "in_backward"}) is_on(key);
   const bool shard = is_on("shard");
-  if (is_on("reduce_grads") && !shard) {
-    throw Error("'reduce_grads' sends each gradient to the rank that updates it. Set 'shard' as well.");
+  if (is_on("reduce_grads") && !shard && option.find("shard") != nullptr) {
+    throw Error("'reduce_grads' sends each gradient to the rank that updates it. Set 'shard' to true.");
   }
 }
 
@@ -310,6 +310,7 @@ Options checked_options(const Options& options) {
   for (const auto& entry : options) {
     if (const Value* value = values.find(entry.first)) checked[entry.first] = *value;
   }
+  if (values.at("reduce_grads") == Value(true)) checked["shard"] = true;
   return checked;
 }
 

@@ -388,7 +388,7 @@ def _refuse():
 def test_what_cannot_go_together_is_refused_by_name():
     on_ranks(2, _refuse)
     with pytest.raises(ValueError, match=r"'reduce_grads'.*Set 'shard'"):
-        run("one", reduce_grads=True)
+        run("one", reduce_grads=True, shard=False)
 
 
 def test_without_a_process_group_one_process_has_the_only_share(device):

@@ -166,9 +166,7 @@ def _skip_together():
         torch.manual_seed(0)
         params = random_parameters(SHAPES, dtype=torch.float16 if way == "fp16" else torch.float32)
         twins = twins_of(params)
-        opt = schuss.AdamW(
-            params, lr=0.01, **({} if way == "stages" else {"shard": True, "reduce_grads": True})
-        )
+        opt = schuss.AdamW(params, lr=0.01, **({} if way == "stages" else {"reduce_grads": True}))
         if way == "stages":
             opt.share_norm(dist.group.WORLD)
         if way == "hook on one rank" and rank == 0:

@@ -39,7 +39,7 @@ def regroup(
         names: Of the live parameters, in the place of their `param_names`.
         registered: The model's parameters in its own order, if that is known.
     """
-    old = list(map(unlocked, _checked_groups(saved)))
+    old = list(map(unlocked, checked_groups(saved)))
     sources = iter(_match(saved, live, bare_names(names) if names else _names(live), registered))
     members = [[next(sources) for _ in group["params"]] for group in live]
     origins = [sorted({source.group for source in found}) for found in members]
@@ -80,7 +80,7 @@ def _match(
     return sources
 
 
-def _checked_groups(saved: Mapping[str, Any]) -> Sequence[Group]:
+def checked_groups(saved: Mapping[str, Any]) -> Sequence[Group]:
     groups = saved.get("param_groups")
     if not isinstance(saved.get("state"), Mapping) or not isinstance(groups, list | tuple) or not groups:
         raise ValueError("the state dict lacks 'state' or 'param_groups'. Pass an optimizer's state_dict().")

@@ -18,6 +18,7 @@ def checked(rule: str, options: Mapping[str, Any]) -> Group:
             raise ValueError(f"'{key}' is a tensor of shape {tuple(value.shape)}. Pass a single element.")
     sharding = {"shard": True} if is_process_group(options.get("shard")) else {}
     clean = _engine.checked_options({"rule": rule, **options, **sharding})
+    options = {**options, "shard": options.get("shard", True)} if clean.get("shard") else options  # implied
     return {key: _like(given, clean.get(key, given)) for key, given in options.items()}
 
 

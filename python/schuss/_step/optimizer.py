@@ -1,5 +1,6 @@
 """The one optimizer, as torch and its hosts expect to see it."""
 
+import copy
 import functools
 import os
 import warnings
@@ -24,6 +25,8 @@ from schuss._step.driver import Group, StepDriver
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from schuss._step.recipe_groups import RecipeGroups
+
 
 @functools.cache
 def _keep_forks_to_one_thread() -> None:
@@ -47,7 +50,10 @@ class Optimizer(torch.optim.Optimizer):
     # A loop that refreshes the Hessian at all does so about every tenth step. 0 means never to warn.
     _steps_to_hessian_warning = 100
 
-    # The model's own order of parameters, if known, with None for one that is not trained.
+    _recipe_groups: "RecipeGroups | None" = None  # from `schuss.build`
+    _was_asked_for_state = False
+
+    # From a pickle without `_recipe_groups`: the model's parameters, with None for one that is not trained.
     _registered: Sequence[Tensor | None] = ()
 
     # If so, a plain tensor in a group is a host's copy.
@@ -89,7 +95,25 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         with _engine.Uninterrupted():
+            if self._recipe_groups and isinstance(param_group, dict):
+                self._recipe_groups.prepare_added(self, param_group)
             self._add_group(param_group)
+
+    def _admit_unfrozen(self) -> list[Tensor]:
+        """Between the parts of an `in_backward` step, positions in the groups must stay."""
+        if not self._recipe_groups or self._hooks.updated or self._holds_copies():
+            return []
+        with _engine.Uninterrupted():
+            return self._recipe_groups.admit_unfrozen(self)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        # torch.distributed.checkpoint fails if its step for state adds a group, and calls this next.
+        if vars(self).pop("_was_asked_for_state", False) and (unfrozen := self._admit_unfrozen()):
+            for param in unfrozen:
+                param.grad = torch.zeros_like(param, dtype=param.grad_dtype)
+            self._allocate()
+            super().zero_grad(set_to_none)
 
     def _add_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
@@ -151,7 +175,9 @@ class Optimizer(torch.optim.Optimizer):
         grad_scale, found_inf = grad_scaler.take_inputs(self)
         if not self.state and self._only_asks_for_state():
             self._allocate()
+            self._was_asked_for_state = True
             return
+        self._admit_unfrozen()
         if isinstance(loss, Tensor):
             loss = loss.detach()
         elif loss is not None:
@@ -249,7 +275,28 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        registered = () if self._holds_copies() else self._registered
+        if self._holds_copies() or not self._recipe_groups:
+            return self._checked_load(state_dict, names, () if self._holds_copies() else self._registered)
+        live = self.param_groups
+        try:
+            commit = self._recipe_groups.as_saved(self, state_dict)
+            groups, registered = self.param_groups, self._recipe_groups.registered(self.param_groups)
+            install = self._checked_load(state_dict, None if commit else names, registered)
+        finally:
+            self.param_groups = live
+
+        def install_as_saved() -> list[Group]:
+            loaded = install()
+            self.param_groups = groups
+            if commit:
+                commit()
+            return loaded
+
+        return install_as_saved
+
+    def _checked_load(
+        self, state_dict: dict[str, Any], names: Sequence[str] | None, registered: Sequence[Tensor | None]
+    ) -> Callable[[], list[Group]]:
         state_dict = match_parameters.regroup(state_dict, self.param_groups, names, registered)
         if self._captured:
             self._captured.check_load(self.param_groups, state_dict["param_groups"])
@@ -257,12 +304,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def _load(self, install: Callable[[], list[Group]]) -> None:
         with _engine.Uninterrupted():
-            before = self.param_groups
-            self.param_groups = self._all_groups = install()
-            graphs.keep_tensor_rates(before, self.param_groups)
+            loaded = install()
+            graphs.keep_tensor_rates(self.param_groups, loaded)
+            self.param_groups = self._all_groups = loaded
             if self._captured:
                 self._captured.restore(self.state)
             self._hooks.updated.clear()
+            in_backward.claim(self)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -270,6 +318,7 @@ class Optimizer(torch.optim.Optimizer):
         progress = self._engine.progress(self.param_groups)
         own = {"_rule": self._rule, "_ties": self._process_groups.fresh(), "_registered": self._registered}
         own |= {"_was_given_parameters": self._was_given_parameters, "_all_groups": self.param_groups}
+        own |= {"_recipe_groups": copy.copy(self._recipe_groups)}
         return {**super().__getstate__(), **own, "_progress": progress}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -284,6 +333,8 @@ class Optimizer(torch.optim.Optimizer):
             self._warned_of_scheduler = False
             self._hooks = in_backward.GradientHooks()
             in_backward.claim(self)
+            if self._recipe_groups:
+                self._recipe_groups.attach(self)
 
     def _holds_copies(self) -> bool:
         return self._was_given_parameters and deepspeed_checks.are_copies(self.param_groups)
