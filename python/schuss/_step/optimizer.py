@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from schuss import _engine
-from schuss._checkpoint import foreign, match_parameters, state_dicts
+from schuss._checkpoint import foreign, full, hosts, match_parameters, state_dicts, unloaded
+from schuss._checkpoint.callers import find_caller
 from schuss._checkpoint.options import Passed, keys_passed
-from schuss._distributed.collectives import mean_loss
+from schuss._distributed.collectives import is_distributed, mean_loss
 from schuss._distributed.process_groups import ProcessGroups
 from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload
 from schuss._step import groups as _groups
@@ -58,6 +59,9 @@ class Optimizer(torch.optim.Optimizer):
 
     # If so, a plain tensor in a group is a host's copy.
     _was_given_parameters = True
+
+    # From consolidate_state_dict until the state changes: all of it on one rank, and nothing on the others.
+    _consolidated: dict[int, dict[str, Any]] | None = None
 
     _passed: Passed | None = None
     _has_scaled_a_loss = False
@@ -236,15 +240,18 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         state_dicts.write_progress(self._engine, self.param_groups)
         self._warn_of_skips()
-        return state_dicts.stamp(super().state_dict())
+        own = super().state_dict()
+        if is_distributed():
+            own = state_dicts.with_tensor_order(own, self.param_groups, self._rule)
+        return hosts.state_dict_for(find_caller(), self, state_dicts.stamp(own))
 
     def full_state_dict(self) -> dict[str, Any]:
         """The state dict with whole tensors on the CPU, however it is sharded. Every rank calls it."""
-        saved, driver = self.state_dict(), self._driver()
-        params = [param for group in self.param_groups for param in group["params"]]
-        state = sorted(saved["state"].items())
-        whole = {key: driver.with_owned(params[key], state_dicts.whole(entries)) for key, entries in state}
-        return {**saved, "state": whole}
+        return full.gather(self, self.state_dict())
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Makes `state_dict()` on the rank `to` whole, until the next step or load. Every rank calls it."""
+        self._consolidated = hosts.consolidated(self, to)
 
     def share_norm(
         self,
@@ -267,7 +274,10 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads one of ours or one of the rule's reference. If it does not fit, nothing is changed."""
-        self._load(self._loader(state_dict))
+        if full.is_filled_template(state_dict):
+            self._load(full.loader(self, state_dict))
+        else:
+            self._load(self._loader(unloaded.without_unloaded(dict(state_dict))))
 
     def _loader(
         self, state_dict: dict[str, Any], names: Sequence[str] | None = None
@@ -310,6 +320,7 @@ class Optimizer(torch.optim.Optimizer):
             if self._captured:
                 self._captured.restore(self.state)
             self._hooks.updated.clear()
+            self._consolidated = None
             in_backward.claim(self)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
@@ -358,6 +369,7 @@ class Optimizer(torch.optim.Optimizer):
         grad_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
     ) -> None:
+        self._consolidated = None
         driver = self._driver()
         driver.prepare(needs_grad)
         threads = torch.get_num_threads()
@@ -406,6 +418,8 @@ class Optimizer(torch.optim.Optimizer):
             self._engine.allocate(self.param_groups, self.state, self._driver())
         finally:
             self._engine.release()
+        # torch reads only those keys of a flattened state dict that the live groups have.
+        state_dicts.write_progress(self._engine, self.param_groups)
 
     def _only_asks_for_state(self) -> bool:
         """torch.distributed.checkpoint has state made by a step with no rate and gradients of zero."""

@@ -1,0 +1,57 @@
+"""Who is asking for a state dict.
+
+`state_dict()` takes no arguments and must not wait for other ranks, since a program may call it on one. Yet
+some hosts write only the first rank's answer, and torch gathers nothing but DTensors. Neither tells the
+optimizer, so the call stack is the only way to know that a rank's own part would be taken for the whole.
+"""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+
+class Purpose(Enum):
+    UNKNOWN = auto()  # the user's own code, or a host that calls consolidate_state_dict
+    OWN_PART = auto()
+    TORCH_GET = auto()
+    TORCH_SET = auto()
+    SAVED_BY_FIRST_RANK = auto()  # every rank should ask, but only the first one's answer is written
+    ASKED_BY_FIRST_RANK = auto()  # the other ranks are elsewhere, and cannot send their parts
+
+
+# By package and function. The innermost call counts.
+_PURPOSES = {
+    ("schuss", "full_state_dict"): Purpose.OWN_PART,
+    ("schuss", "plain_state_dict"): Purpose.OWN_PART,
+    ("schuss", "consolidate_state_dict"): Purpose.OWN_PART,
+    ("schuss", "load_state_dict"): Purpose.OWN_PART,  # from a hook
+    ("schuss", "save_checkpoint"): Purpose.OWN_PART,
+    ("torch", "get_optimizer_state_dict"): Purpose.TORCH_GET,
+    ("torch", "get_state_dict"): Purpose.TORCH_GET,
+    ("torch", "_load_optim_state_dict"): Purpose.TORCH_SET,  # which asks only for a full load
+    ("accelerate", "save_accelerator_state"): Purpose.SAVED_BY_FIRST_RANK,
+    ("accelerate", "save_custom_state"): Purpose.SAVED_BY_FIRST_RANK,
+    ("transformers", "_save_optimizer_and_scheduler"): Purpose.ASKED_BY_FIRST_RANK,
+    ("deepspeed", "save_checkpoint"): Purpose.ASKED_BY_FIRST_RANK,
+}
+_FUNCTIONS = {function for _, function in _PURPOSES}
+
+
+@dataclass(frozen=True)
+class Caller:
+    purpose: Purpose
+    package: str = ""
+    variables: Mapping[str, Any] = field(default_factory=dict)  # of that function
+
+
+def find_caller() -> Caller:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in _FUNCTIONS:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if purpose := _PURPOSES.get((package, frame.f_code.co_name)):
+                return Caller(purpose, package, frame.f_locals)
+        frame = frame.f_back
+    return Caller(Purpose.UNKNOWN)
