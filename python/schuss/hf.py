@@ -79,6 +79,11 @@ def _sets_its_rate(options: dict[str, Any]) -> bool:
     return bool(options.get("schedule")) or "train_mode" in options or options["lr"] is None
 
 
+def _without_clipping(group: dict[str, Any]) -> dict[str, Any]:
+    """The stock Trainer keeps its clipping out of checkpoints, so a resume takes it from the arguments."""
+    return {key: value for key, value in group.items() if key not in _CLIPPING}
+
+
 def _reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -251,6 +256,7 @@ class Trainer(transformers.Trainer):
         if self.args.should_save:
             saved, scheduler = whole or self._schuss.state_dict(), self.lr_scheduler.state_dict()
             saved = stock_trainer.in_stock_form(saved, groups, self._stock_groups()) or saved
+            saved["param_groups"] = list(map(_without_clipping, saved["param_groups"]))
             torch.save(saved, Path(output_dir, OPTIMIZER_NAME))
             torch.save(
                 stock_trainer.scheduler_for(saved["param_groups"], scheduler),
@@ -287,8 +293,7 @@ class Trainer(transformers.Trainer):
             self.lr_scheduler = scheduler
 
     def _as_resumed(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """A saved group without its clipping, which the stock Trainer also takes from the new arguments."""
-        group = {key: value for key, value in saved.items() if key not in _CLIPPING}
+        group = _without_clipping(saved)
         if self._has_own_rate and "initial_lr" in group:  # no scheduler goes on from a decayed rate
             group["lr"] = group["initial_lr"]
         return group

@@ -85,7 +85,11 @@ class Replicas:
 
 
 def on_any_rank(holds: Tensor | bool, group: "dist.ProcessGroup | None" = None) -> bool:
-    return bool(largest(torch.as_tensor(holds).reshape(1).float(), [Axis(group)] if is_distributed() else []))
+    return bool(
+        largest(
+            torch.as_tensor(holds, device="cpu").reshape(1).float(), [Axis(group)] if is_distributed() else []
+        )
+    )
 
 
 def first_problem(own: str | None, axes: Iterable[Axis]) -> str | None:
@@ -137,5 +141,9 @@ def mean_loss(loss: Tensor) -> Tensor:
 
 def any_nonfinite(loss: Tensor | float, group: "dist.ProcessGroup | None" = None) -> bool:
     """Whether any rank's loss holds a NaN or an infinity. All of `group` call it, and get one answer."""
-    values = _plain(loss.detach()) if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
+    values = (
+        _plain(loss.detach())
+        if isinstance(loss, Tensor)
+        else torch.tensor(loss, dtype=torch.float64, device="cpu")
+    )
     return on_any_rank(values.isfinite().logical_not().any(), group)
