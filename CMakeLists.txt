@@ -45,9 +45,10 @@ function(add_kernels name)
   add_library(schuss_${name} OBJECT src/cpu/kernels.cpp)
   target_include_directories(schuss_${name} PRIVATE src)
   target_compile_definitions(schuss_${name} PRIVATE SCHUSS_SWEEP=sweep_${name})
-  # These let GCC take the tests of a rule's options out of its loop. Neither changes a result.
+  # These let GCC take the tests of a rule's options out of its loop, and keep it from reordering integer
+  # reductions until they spill. None changes a result.
   target_compile_options(schuss_${name} PRIVATE ${ARGN} -fno-trapping-math
-    $<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:--param=max-unswitch-insns=300>)
+    $<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:--param=max-unswitch-insns=600 -fno-tree-reassoc>)
   target_sources(schuss PRIVATE $<TARGET_OBJECTS:schuss_${name}>)
 endfunction()
 add_kernels(baseline)
@@ -60,7 +61,8 @@ endif()
 
 file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
   src/formats/*.h src/rules/*.h src/decide/*.h)
-list(APPEND device_headers lane/base.h lane/lane.h cuda/shape.h cuda/block.h cuda/fragment.h cuda/kernels.h)
+list(APPEND device_headers lane/base.h lane/lane.h cuda/shape.h cuda/block.h cuda/half2.h
+  cuda/fragment.h cuda/kernels.h)
 list(TRANSFORM device_headers PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE device_header_paths)
 add_custom_command(OUTPUT embedded_headers.cpp
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src "-DHEADERS=${device_headers}"

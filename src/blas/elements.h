@@ -22,8 +22,8 @@ inline void store(const Array& x, i64 offset, double value) {
   } else if (x.dtype == DType::float64) {
     static_cast<double*>(x.data)[offset] = value;
   } else {
-    const auto coded = x.dtype == DType::bfloat16 ? formats::Bf16::encode(narrow, 0U, 0)
-                                                  : formats::Fp16::encode(narrow, 0U, 0);
+    const auto coded =
+        x.dtype == DType::bfloat16 ? formats::Bf16::encode(narrow, 0U) : formats::Fp16::encode(narrow, 0U);
     static_cast<u16*>(x.data)[offset] = u16(coded.word);
   }
 }

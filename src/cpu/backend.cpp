@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cfenv>
 #include <cstdlib>
 #include <cstring>
 
@@ -115,8 +116,18 @@ class CpuBackend final : public Backend {
     }
     // Neighbours go to one thread, so that its streams run on and what it has prefetched is its own.
     const i64 batch = lesser<i64>(16, 1 + count / (16 * threads_));
-#pragma omp parallel for num_threads(threads_) schedule(dynamic, batch)
-    for (i64 i = 0; i < count; ++i) work(i);
+    // torch.set_flush_denormal reaches only the thread that calls it.
+    std::fenv_t callers;
+    std::fegetenv(&callers);
+#pragma omp parallel num_threads(threads_)
+    {
+      std::fenv_t own;
+      std::fegetenv(&own);
+      std::fesetenv(&callers);
+#pragma omp for schedule(dynamic, batch) nowait
+      for (i64 i = 0; i < count; ++i) work(i);
+      std::fesetenv(&own);
+    }
   }
 
   cpu::Kernel kernel_ = nullptr;

@@ -2,16 +2,16 @@
 ///
 /// A tile is decoded into fp32 in L1, run through the rule, and encoded again, so the code grows as rules
 /// plus formats and not as their product. Data that is fp32 already is used where it lies, and the
-/// commonest bf16 weights and gradients are decoded inside the rule's loop.
+/// commonest bf16 weights and gradients are decoded inside the rule's loop. int8_pass.h has the loop
+/// for 8-bit state.
 #include "cpu/kernels.h"
 
+#include "cpu/int8_pass.h"
 #include "cpu/summary.h"
 #include "rules/rules.h"
 
 namespace schuss::cpu {
 namespace {
-
-SCHUSS_INLINE constexpr bool has(u32 planes, int p) { return (planes >> p & 1) != 0; }
 
 /// One tile as a rule's pass sees it. Every array is padded to a multiple of kLanes.
 struct Operands {
@@ -122,6 +122,7 @@ class Sweep {
         access_ = Pass::kAccess;
         pass_ = v_.sums > 0 ? run_pass<Rule, Pass, (Pass::kAccess.sums > 0)> : run_pass<Rule, Pass, false>;
         direct_pass_ = direct_runner<Rule, Pass>(v_);
+        int8_pass_ = int8_runner<Rule, Pass>(v_, step_);
       });
     });
     for (int p = 0; p < kPlanes; ++p) {
@@ -138,13 +139,23 @@ class Sweep {
 
   void run() {
     if (!step_.active && v_.summarise == 0) return;
-    const Chunk chunk = job_.chunk(number_);
+    Chunk chunk = job_.chunk(number_);
+    if (!v_.factored && chunk.is_run_of_tiles(tensor_)) {
+      chunk.columns *= chunk.rows;
+      chunk.rows = 1;
+    }
     const bool line_sums = v_.factored && access_.line_sums && step_.active;
     if (line_sums) clear(column_sums_, ceil_div(chunk.columns, kWidth) * kWidth);
     for (i64 row = chunk.row; row < chunk.row + chunk.rows; ++row) {
       Sum row_sum = {};
       Tile tile = Tile::at(tensor_, chunk.matrix, row, chunk.column);
-      for (i64 done = 0; done < chunk.columns; done += kBlock, advance(tile)) {
+      for (i64 done = 0; done < chunk.columns; done += kBlock, tile = tile.after(1)) {
+        if (int8_pass_ != nullptr) {
+          const i64 tiles = int8_pass_(tensor_, step_, noise_, tile, (chunk.columns - done) / kBlock);
+          tile = tile.after(tiles);
+          done += tiles * kBlock;
+          if (done == chunk.columns) break;
+        }
         const int count = int(lesser<i64>(kBlock, chunk.columns - done));
         run_tile(tile, count);
         if (!line_sums) continue;
@@ -170,13 +181,6 @@ class Sweep {
  private:
   SCHUSS_INLINE static void clear(float* values, i64 count) {
     __builtin_memset(values, 0, count * sizeof(float));
-  }
-
-  SCHUSS_INLINE static void advance(Tile& tile) {
-    tile.offset += kBlock;
-    tile.block += 1;
-    tile.column_line += kBlock;
-    tile.position += kBlock;
   }
 
   SCHUSS_INLINE void run_tile(const Tile& tile, int count) {
@@ -214,18 +218,11 @@ class Sweep {
     }
     (direct ? direct_pass_ : pass_)(o, count, step_);
     for (int s = 0; s < v_.sums; ++s) add_terms(terms_[s], count, sums_[s]);
-    // A scale is the end of a long chain of steps, which the processor overlaps with the drawing of noise.
-    SCHUSS_UNROLL
-    for (int p = 0; p < kPlanes; ++p) {
-      if (streams_[p].choose_scale != nullptr && has(v_.writes, p)) {
-        streams_[p].choose_scale(tensor_.planes[p], tile, count, values_[p]);
-      }
-    }
-    if (noisy_) draw_noise(step_.noise_key + tile.position, count, noise_);
+    if (noisy_) draw_noise(noise_, tile.position, drawn_);
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
       if (has(v_.writes, p) && o.planes[p] == values_[p]) {
-        streams_[p].encode(tensor_.planes[p], tile, count, values_[p], noise_, p);
+        streams_[p].encode(tensor_.planes[p], tile, count, values_[p], drawn_);
       }
     }
   }
@@ -236,9 +233,11 @@ class Sweep {
   const Job& job_;
   const TensorRecord& tensor_;
   const TensorStep& step_;
+  const formats::Noise noise_ = formats::Noise::of(step_.noise_key);
 
   rules::Access access_;
   Runner pass_ = nullptr, direct_pass_ = nullptr;
+  Int8Runner int8_pass_ = nullptr;
   Stream grad_, streams_[kPlanes] = {};
   bool noisy_ = false;
 
@@ -246,7 +245,7 @@ class Sweep {
   Summary summaries_[kPlanes];
   alignas(64) float values_[kPlanes][kBlock], grads_[kBlock], columns_[kBlock];
   alignas(64) float terms_[rules::kMaxSums][kBlock], line_[kBlock], column_sums_[kMaxStrip];
-  alignas(64) u32 noise_[kBlock];
+  alignas(64) u16 drawn_[kBlock];
 };
 
 }  // namespace

@@ -3,16 +3,13 @@
 
 #include <type_traits>
 
+#include "cpu/blocks.h"
 #include "decide/tables.h"
-#include "lane/vector.h"
 
 namespace schuss::cpu {
 namespace {
 
-using formats::kBlock;
-using lane::Floats;
-using lane::kWidth;
-using lane::Words;
+SCHUSS_INLINE constexpr bool has(u32 planes, int p) { return (planes >> p & 1) != 0; }
 
 /// The floats in a cache line. Loops take this many at a time, whatever the vector width.
 constexpr int kLanes = 16;
@@ -83,8 +80,13 @@ template <class Codec, bool kWhole = true>
   for (; i + kBatch <= count; i += kBatch) {
     stored.template prefetch<kBatch>(i);
     if constexpr (Codec::kBlocked) {
-      lane::expand_bytes(stored.words + i, out + i,
-                         [&](auto word) { return Codec::upper_half(word, scale); });
+      SCHUSS_UNROLL
+      for (int k = i; k < i + kBatch; k += kShorts) {
+        const auto [a, b] =
+            InOrder::from_upper(Codec::upper_half(lane::load_shorts(stored.words + k), scale));
+        lane::write(out + k, a);
+        lane::write(out + k + kWidth, b);
+      }
     } else {
       SCHUSS_UNROLL
       for (int k = i; k < i + kBatch; k += kWidth) lane::write(out + k, stored.decode(k));
@@ -94,54 +96,20 @@ template <class Codec, bool kWhole = true>
   for (; i % kLanes != 0; i += kWidth) lane::write(out + i, Floats{});
 }
 
-/// Stores the scale that `encode` will use.
-template <class Codec, bool kWhole = true>
-[[gnu::noinline]] void choose_scale(const Plane& plane, const Tile& tile, int count, const float* values) {
-  if (kWhole && count != kBlock) return choose_scale<Codec, false>(plane, tile, count, values);
-  const auto* words = reinterpret_cast<const u32*>(values);
-  Words largest = {};
-  Words smallest = ~Words{};
-  const auto see = [&](Words bits) __attribute__((always_inline)) {
-    const Words magnitude = bits & ~lane::kSignBit;
-    largest = lane::max(largest, magnitude);
-    smallest = lane::min(smallest, magnitude - 1U);
-  };
-  int i = 0;
-#pragma GCC unroll 4
-  for (; i + kWidth <= count; i += kWidth) see(lane::load(words + i));
-  if (i < count) see(load_some(words + i, count - i));
-  static_cast<u32*>(plane.extra)[tile.block] =
-      Codec::scale_for(lane::greatest(largest), ~lane::greatest(~smallest));
-}
-
 template <class Codec, bool kWhole = true>
 [[gnu::noinline]] void encode(const Plane& plane, const Tile& tile, int count, const float* values,
-                              const u32* noise, int index) {
-  if (kWhole && count != kBlock) return encode<Codec, false>(plane, tile, count, values, noise, index);
+                              const u16* noise) {
+  if (kWhole && count != kBlock) return encode<Codec, false>(plane, tile, count, values, noise);
   const auto [words, extra] = Stored<Codec>(plane, tile.offset);
-  const u32 scale = Codec::kBlocked ? static_cast<const u32*>(plane.extra)[tile.block] : 0;
-  const auto noise_at = [&](int i) __attribute__((always_inline)) {
-    return Codec::kNoisy ? formats::noise_for(index, lane::load(noise + i)) : Words{};
-  };
   const auto coded_at = [&](int i) __attribute__((always_inline)) {
-    return Codec::encode(lane::read<Floats>(values + i), noise_at(i), scale);
+    return Codec::encode(lane::read<Floats>(values + i), Codec::kNoisy ? lane::load(noise + i) : Words{});
   };
   int i = 0;
   for (; i + kBatch <= count; i += kBatch) {
-    if constexpr (std::is_same_v<Codec, formats::Int8<true>>) {
-      Words dithered[4];
-      SCHUSS_UNROLL
-      for (int k = 0, at = i; k < 4; ++k, at += kWidth) {
-        dithered[k] = Codec::dithered(lane::read<Floats>(values + at), noise_at(at), scale);
-      }
-      lane::compress_to_bytes(words + i, dithered,
-                              [&](auto half) { return Codec::signed_code(half, scale); });
-    } else {
-      const formats::Coded<Floats> c[] = {coded_at(i), coded_at(i + kWidth), coded_at(i + 2 * kWidth),
-                                          coded_at(i + 3 * kWidth)};
-      lane::store(words + i, c[0].word, c[1].word, c[2].word, c[3].word);
-      if constexpr (Codec::kHasExtra) lane::store(extra + i, c[0].extra, c[1].extra, c[2].extra, c[3].extra);
-    }
+    const formats::Coded<Floats> c[] = {coded_at(i), coded_at(i + kWidth), coded_at(i + 2 * kWidth),
+                                        coded_at(i + 3 * kWidth)};
+    lane::store(words + i, c[0].word, c[1].word, c[2].word, c[3].word);
+    if constexpr (Codec::kHasExtra) lane::store(extra + i, c[0].extra, c[1].extra, c[2].extra, c[3].extra);
   }
   for (; i < count; i += kWidth) {
     const formats::Coded<Floats> coded = coded_at(i);
@@ -150,29 +118,36 @@ template <class Codec, bool kWhole = true>
   }
 }
 
-inline void draw_noise(u32 start, int count, u32* noise) {
-  Words counter = {};
-  for (int i = 0; i < kWidth; ++i) counter[i] = i;
-  counter += start;
-  for (int i = 0; i < count; i += kBatch) {
-    SCHUSS_UNROLL
-    for (int k = 0; k < kBatch; k += kWidth, counter += kWidth)
-      lane::store(noise + i + k, formats::scramble(counter));
-  }
+template <class Codec>
+[[gnu::noinline]] void encode_block(const Plane& plane, const Tile& tile, int count, const float* values,
+                                    const u16* noise) {
+  alignas(64) u16 halves[kBlock];
+  if (count != kBlock) __builtin_memset(halves, 0, sizeof halves);
+  encode<typename Codec::Half>({halves}, {}, count, values, noise);
+  const Range range = Range::of<Codec, true>(halves);
+  const u32 scale = Codec::scale_for(range.largest, range.below_smallest);
+  static_cast<u32*>(plane.extra)[tile.block] = scale;
+
+  u8* const codes = static_cast<u8*>(plane.words) + tile.offset;
+  u8 padded[kBlock];
+  store_codes<Codec, true>(count == kBlock ? codes : padded, halves, noise, scale);
+  if (count != kBlock) __builtin_memcpy(codes, padded, count);
 }
 
 /// A codec's loops, to be chosen at run time.
 struct Stream {
   void (*decode)(const Plane&, const Tile&, int, float*);
-  void (*choose_scale)(const Plane&, const Tile&, int, const float*);  ///< Only if it is blocked.
-  void (*encode)(const Plane&, const Tile&, int, const float*, const u32*, int);
+  void (*encode)(const Plane&, const Tile&, int, const float*, const u16*);
   bool noisy;
 
   static Stream of(formats::Format format) {
     Stream stream = {};
     formats::All::at(format, [&]<class Codec>(Codec) {
-      stream = {cpu::decode<Codec>, nullptr, cpu::encode<Codec>, Codec::kNoisy};
-      if constexpr (Codec::kBlocked) stream.choose_scale = cpu::choose_scale<Codec>;
+      if constexpr (Codec::kBlocked) {
+        stream = {cpu::decode<Codec>, encode_block<Codec>, Codec::kNoisy};
+      } else {
+        stream = {cpu::decode<Codec>, cpu::encode<Codec>, Codec::kNoisy};
+      }
     });
     return stream;
   }

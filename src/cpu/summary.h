@@ -42,19 +42,27 @@ template <class Codec, bool kFromMemory, class Visit>
 SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
   const auto* words = static_cast<const typename Codec::Word*>(data);
   i64 i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    if constexpr (kFromMemory) prefetch(words + i + 2048 / sizeof(*words));
+  const auto visit_lanes = [&](const typename Codec::Word* first) __attribute__((always_inline)) {
     SCHUSS_UNROLL
     for (int k = 0; k < kLanes / kWidth; ++k) {
-      const auto* at = words + i + k * kWidth;
+      const auto* at = first + k * kWidth;
       const Floats x = Codec::decode(formats::Coded<Floats>{lane::load(at)}, 0);
-      if constexpr (std::is_same_v<Codec, formats::Fp32>) {
-        visit(k, x, lane::load_wide(at), ~Words{});
-      } else {
+      if constexpr (std::is_same_v<Codec, formats::Fp16>) {
         visit(k, x, lane::widen(x), ~Words{});
+      } else {
+        visit(k, x, lane::load_wide(at), ~Words{});
       }
     }
+  };
+  if constexpr (kFromMemory) {
+    constexpr int kStride = 256 / sizeof(*words);
+    for (; i + kStride <= count; i += kStride) {
+      prefetch<kStride>(words + i + 2048 / sizeof(*words));
+      SCHUSS_UNROLL
+      for (int k = 0; k < kStride; k += kLanes) visit_lanes(words + i + k);
+    }
   }
+  for (; i + kLanes <= count; i += kLanes) visit_lanes(words + i);
   SCHUSS_UNROLL
   for (int k = 0; k < kLanes / kWidth; ++k, i += kWidth) {
     if (i >= count) break;

@@ -19,6 +19,14 @@ SCHUSS_INLINE T across_warp(T x, Combine combine) {
   return x;
 }
 
+SCHUSS_INLINE u32 warp_max(u32 x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0U, x);
+#else
+  return across_warp(x, [](u32 a, u32 b) { return greater(a, b); });
+#endif
+}
+
 struct BlockTeam {
   const int rank = int(threadIdx.x);
   static constexpr int size = kThreads;
@@ -80,7 +88,7 @@ class Statistics {
   [[nodiscard]] SCHUSS_INLINE double over_warp(int which) const {
     if (!column::is_maximum(which))
       return across_warp(sums_[which], [](double a, double b) { return a + b; });
-    const u32 extreme = across_warp(extremes_[which], [](u32 a, u32 b) { return greater(a, b); });
+    const u32 extreme = warp_max(extremes_[which]);
     const bool is_least = column::is_maximum(which + 1);
     // A warp that saw nothing has NaN as its least, which a maximum passes over.
     return is_least ? -lane::bit_cast<float>(~extreme) : lane::bit_cast<float>(extreme);

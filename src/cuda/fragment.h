@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/block.h"
+#include "cuda/half2.h"
 
 namespace schuss::cuda {
 
@@ -15,8 +16,8 @@ SCHUSS_INLINE int place(int j) {
 SCHUSS_INLINE void assume_global(const void* pointer) { __builtin_assume(__isGlobal(pointer)); }
 
 /// Stored integers, packed as they lie in memory. They are unpacked only when they are used, so that all of a
-/// tile's loads are in flight together.
-template <class T, int kRun>
+/// tile's loads are in flight together. `kWhole` promises a whole tile at an aligned address.
+template <class T, int kRun, bool kWhole>
 class Fragment {
  public:
   /// Elements past `count` read as zero.
@@ -55,8 +56,16 @@ class Fragment {
     }
   }
 
+  SCHUSS_INLINE static bool is_aligned(const void* tensor, i64 offset) {
+    return reinterpret_cast<u64>(static_cast<const T*>(tensor) + offset) % sizeof(Access) == 0;
+  }
+
   /// Widened according to T's signedness.
   [[nodiscard]] SCHUSS_INLINE u32 get(int j) const { return u32(T(words_[j / kPerWord] >> shift(j))); }
+
+  /// Of bytes: four neighbours, starting at `j`.
+  [[nodiscard]] SCHUSS_INLINE u32& word(int j) { return words_[j / kPerWord]; }
+  [[nodiscard]] SCHUSS_INLINE u32 word(int j) const { return words_[j / kPerWord]; }
 
   /// Must be called for each `j` in rising order.
   SCHUSS_INLINE void set(int j, u32 value) {
@@ -77,55 +86,90 @@ class Fragment {
 
   /// Decided per tensor: gradients in a DDP or FSDP bucket are often misaligned beside aligned state.
   SCHUSS_INLINE static bool is_wide(const T* tile, int count) {
-    return count >= formats::kBlock && reinterpret_cast<u64>(tile) % sizeof(Access) == 0;
+    return kWhole || (count >= formats::kBlock && is_aligned(tile, 0));
   }
 
   u32 words_[kItems / kPerWord];
 };
 
 /// A plane's fragments in one codec.
-template <class Codec, int kRun>
+template <class Codec, int kRun, bool kWhole = false>
 class Stored {
  public:
+  SCHUSS_INLINE static bool is_aligned(const Plane& plane, i64 offset) {
+    return decltype(words_)::is_aligned(plane.words, offset) &&
+           (!Codec::kHasExtra || decltype(extra_)::is_aligned(plane.extra, offset));
+  }
+
   SCHUSS_INLINE void load(const Plane& plane, const Tile& tile, int count) {
     words_.load(plane.words, tile.offset, count);
     if constexpr (Codec::kHasExtra) extra_.load(plane.extra, tile.offset, count);
-    if constexpr (Codec::kBlocked) scale_ = static_cast<const u32*>(plane.extra)[tile.block];
+    if constexpr (Codec::kBlocked) scale_ = scale(plane, tile);
   }
 
   [[nodiscard]] SCHUSS_INLINE float decode(int j) const {
-    return Codec::decode(formats::Coded<float>{words_.get(j), Codec::kHasExtra ? extra_.get(j) : 0}, scale_);
+    if constexpr (Codec::kBlocked) {
+      // A signed code goes into both bytes of its lane, which puts its sign on top.
+      const u32 bytes =
+          (Codec::kHasSign ? 0x1100 : 0x4140) + (j % 4 < 2 ? 0 : 0x0202 + Codec::kHasSign * 0x2020);
+      return Codec::upper_half(Half2::of(__byte_perm(words_.word(j), 0, bytes)), scale_).to_float(j % 2);
+    } else {
+      return Codec::decode(formats::Coded<float>{words_.get(j), Codec::kHasExtra ? extra_.get(j) : 0}, 0);
+    }
   }
 
   SCHUSS_INLINE void store(const Plane& plane, const Tile& tile, int count, const float (&values)[kItems],
-                           const u32 (&noise)[kItems], int index) {
+                           const u32 (&noise)[kItems]) {
     if constexpr (Codec::kBlocked) {
-      u32 largest = 0;
-      u32 smallest = ~0U;
+      encode_block(count, values, noise);
+      if (lane_number() == 0) scale(plane, tile) = scale_;
+    } else {
       SCHUSS_UNROLL
       for (int j = 0; j < kItems; ++j) {
-        const u32 magnitude = place<kRun>(j) < count ? lane::bits(lane::abs(values[j])) : 0;
-        largest = greater(largest, magnitude);
-        smallest = lesser(smallest, magnitude - 1);
+        const formats::Coded<float> coded = Codec::encode(values[j], noise[j]);
+        words_.set(j, coded.word);
+        extra_.set(j, coded.extra);
       }
-      scale_ = Codec::scale_for(across_warp(largest, [](u32 a, u32 b) { return greater(a, b); }),
-                                across_warp(smallest, [](u32 a, u32 b) { return lesser(a, b); }));
-      if (lane_number() == 0) static_cast<u32*>(plane.extra)[tile.block] = scale_;
-    }
-    SCHUSS_UNROLL
-    for (int j = 0; j < kItems; ++j) {
-      const formats::Coded<float> coded =
-          Codec::encode(values[j], formats::noise_for(index, noise[j]), scale_);
-      words_.set(j, coded.word);
-      extra_.set(j, coded.extra);
     }
     words_.store(plane.words, tile.offset, count);
     if constexpr (Codec::kHasExtra) extra_.store(plane.extra, tile.offset, count);
   }
 
  private:
-  Fragment<typename Codec::Word, kRun> words_;
-  Fragment<typename Codec::Extra, kRun> extra_;
+  SCHUSS_INLINE static u32& scale(const Plane& plane, const Tile& tile) {
+    assume_global(plane.extra);
+    return static_cast<u32*>(plane.extra)[tile.block];
+  }
+
+  SCHUSS_INLINE void encode_block(int count, const float (&values)[kItems], const u32 (&noise)[kItems]) {
+    const auto rounded = [&](int j) {
+      return kWhole || place<kRun>(j) < count ? Codec::Half::safely_dithered(values[j], noise[j]) : 0;
+    };
+    Half2 halves[kItems / 2];
+    Half2 largest = 0;
+    Half2 below_smallest = 0xffff;
+    SCHUSS_UNROLL
+    for (int k = 0; k < kItems / 2; ++k) {
+      halves[k] = Half2::upper_halves(rounded(2 * k), rounded(2 * k + 1));
+      largest = lane::max(largest, Codec::magnitude(halves[k]));
+      below_smallest = lane::min(below_smallest, Codec::magnitude(halves[k]).less_one());
+    }
+    const auto greatest = [](u32 both) { return warp_max(greater(both, both << 16)) >> 16; };
+    scale_ = Codec::scale_for(greatest(largest.bits), greatest(~below_smallest.bits) ^ 0xffff);
+
+    const auto codes = [&](int k) {
+      const Half2 both = Half2::of(__byte_perm(noise[2 * k], noise[2 * k + 1], 0x5410));
+      return Codec::code(Codec::magnitude(halves[k]), both & Codec::noise_mask(scale_), scale_).bits;
+    };
+    SCHUSS_UNROLL
+    for (int k = 0; k < kItems / 2; k += 2) {
+      const u32 signs = __byte_perm(halves[k].bits, halves[k + 1].bits, 0x7531) & 0x80808080U;
+      words_.word(2 * k) = __byte_perm(codes(k), codes(k + 1), 0x6420) | (Codec::kHasSign ? signs : 0);
+    }
+  }
+
+  Fragment<typename Codec::Word, kRun, kWhole> words_;
+  Fragment<typename Codec::Extra, kRun, kWhole> extra_;
   u32 scale_ = 0;
 };
 

@@ -55,14 +55,34 @@ class Update {
   using Pass = TypeAt<kVariant.pass, typename Rule::Passes>;
   template <int kPlane>
   using CodecOf = TypeAt<kVariant.planes[kPlane], formats::All>;
+  using GradCodec = TypeAt<kVariant.grad, formats::All>;
 
   static constexpr u32 kReads = kVariant.reads, kWrites = kVariant.writes, kSummarise = kVariant.summarise;
   static constexpr int kSums = kVariant.sums;
   static constexpr bool kGrad = Pass::kAccess.grad;
   static constexpr bool kLineSums = kVariant.factored && Pass::kAccess.line_sums;
   static constexpr bool kLineFactors = kVariant.factored && Pass::kAccess.line_factors;
+
+  template <class Test>
+  static constexpr bool uses_any(Test test) {
+    bool any = false;
+    formats::All::each([&](auto codec, int format) {
+      for (int p = 0; p < kPlanes; ++p)
+        any |= (kReads >> p & 1) != 0 && kVariant.planes[p] == format && test(codec);
+    });
+    return any;
+  }
+
+  /// With so few bytes to move, instructions set the pace, and a second loop that checks nothing pays.
+  static constexpr bool kHasWholeLoop =
+      !kVariant.factored && uses_any([]<class Codec>(Codec) { return Codec::kNoisy; });
   /// Four fp32 values fill a 16-byte access. Eight would give each thread two, and each half of a sector.
-  static constexpr int kRun = 4;
+  static constexpr int kRun =
+      kVariant.grad == formats::kFp32 || kVariant.factored || uses_any([]<class Codec>(Codec) {
+        return sizeof(typename Codec::Word) == 4 || sizeof(typename Codec::Extra) == 4;
+      })
+          ? 4
+          : 8;
 
  public:
   SCHUSS_INLINE static void run(const Launch& l) {
@@ -79,7 +99,15 @@ class Update {
     const int columns = int(chunk.columns);
     const u32 per_row = u32(ceil_div(columns, formats::kBlock));
     const u32 tiles = per_row * u32(chunk.rows);
-    for (u32 t = warp_number(); t < tiles; t += kWarps) {
+    u32 t = warp_number();
+    if constexpr (kHasWholeLoop) {
+      if (chunk.is_run_of_tiles(tensor) && update.is_aligned(corner.offset)) {
+        for (Tile tile = corner.after(t); t < tiles; t += kWarps, tile = tile.after(kWarps)) {
+          update.template run_tile<true>(tile, formats::kBlock);
+        }
+      }
+    }
+    for (; t < tiles; t += kWarps) {
       const u32 row = t / per_row;
       const u32 column = t % per_row * formats::kBlock;
       const Tile tile = {.offset = corner.offset + row * (below.offset - corner.offset) + column,
@@ -87,7 +115,7 @@ class Update {
                          .row_line = corner.row_line + row,
                          .column_line = corner.column_line + column,
                          .position = corner.position + row * (below.position - corner.position) + column};
-      const float row_sum = update.run_tile(tile, columns - int(column));
+      const float row_sum = update.template run_tile<false>(tile, columns - int(column));
       if constexpr (kLineSums) {
         const float sum = across_warp(row_sum, [](float a, float b) { return a + b; });
         if (lane_number() == 0)
@@ -109,22 +137,31 @@ class Update {
         coefficients_(step.coefficients.get<typename Rule::Coefficients>()),
         grad_scale_(step.grad_scale),
         grad_limit_(step.grad_limit),
-        noise_key_(step.noise_key),
+        noise_(formats::Noise::of(step.noise_key)),
         active_(step.active) {}
 
+  [[nodiscard]] SCHUSS_INLINE bool is_aligned(i64 offset) const {
+    return Stored<GradCodec, kRun>::is_aligned(grad_, offset) &&
+           Stored<CodecOf<0>, kRun>::is_aligned(planes_[0], offset) &&
+           Stored<CodecOf<1>, kRun>::is_aligned(planes_[1], offset) &&
+           Stored<CodecOf<2>, kRun>::is_aligned(planes_[2], offset) &&
+           Stored<CodecOf<3>, kRun>::is_aligned(planes_[3], offset);
+  }
+
   /// Returns this thread's part of the row's sum.
+  template <bool kWhole>
   SCHUSS_INLINE float run_tile(const Tile& tile, int count) {
-    Stored<CodecOf<0>, kRun> stored0;
-    Stored<CodecOf<1>, kRun> stored1;
-    Stored<CodecOf<2>, kRun> stored2;
-    Stored<CodecOf<3>, kRun> stored3;
+    Stored<CodecOf<0>, kRun, kWhole> stored0;
+    Stored<CodecOf<1>, kRun, kWhole> stored1;
+    Stored<CodecOf<2>, kRun, kWhole> stored2;
+    Stored<CodecOf<3>, kRun, kWhole> stored3;
     const auto each_plane = [&](u32 mask, auto visit) {
       if ((mask & 1) != 0) visit(stored0, 0);
       if ((mask & 2) != 0) visit(stored1, 1);
       if ((mask & 4) != 0) visit(stored2, 2);
       if ((mask & 8) != 0) visit(stored3, 3);
     };
-    Stored<TypeAt<kVariant.grad, formats::All>, kRun> grad;
+    Stored<GradCodec, kRun, kWhole> grad;
     Stored<formats::Fp32, kRun> column_factors;
     if constexpr (kGrad) grad.load(grad_, tile, count);
     each_plane(kReads, [&](auto& stored, int p) { stored.load(planes_[p], tile, count); });
@@ -132,12 +169,13 @@ class Update {
     const float row_factor = kLineFactors ? static_cast<const float*>(line_factors_.words)[tile.row_line] : 0;
 
     float values[kPlanes][kItems];
+    const u32 counter = noise_.counter(tile.position + u32(place<kRun>(0)));
     u32 noise[kItems];
     float sums[rules::kMaxSums] = {};
     float row_sum = 0;
     SCHUSS_UNROLL
     for (int j = 0; j < kItems; ++j) {
-      const bool valid = place<kRun>(j) < count;
+      const bool valid = kWhole || place<kRun>(j) < count;
       rules::Element<float> e = {.row = row_factor};
       const auto value = [&](int p) -> float& { return p == 0 ? e.weight : e.state[p - 1]; };
       each_plane(kReads, [&](auto& stored, int p) { value(p) = stored.decode(j); });
@@ -149,7 +187,7 @@ class Update {
       Pass::run(e, coefficients_);
 
       each_plane(kWrites, [&](auto&, int p) { values[p][j] = value(p); });
-      noise[j] = formats::scramble(noise_key_ + tile.position + u32(place<kRun>(j)));
+      noise[j] = formats::Noise::from_counter(counter + noise_.stride * u32(place<kRun>(j) - place<kRun>(0)));
       if (!valid) continue;
       SCHUSS_UNROLL
       for (int s = 0; s < kSums; ++s) sums[s] += e.sum[s];
@@ -160,7 +198,7 @@ class Update {
     for (int s = 0; s < kSums; ++s) statistics_.add(column::kRuleSums + s, sums[s]);
     if (kSummarise == 0 || active_) {
       each_plane(kWrites,
-                 [&](auto& stored, int p) { stored.store(planes_[p], tile, count, values[p], noise, p); });
+                 [&](auto& stored, int p) { stored.store(planes_[p], tile, count, values[p], noise); });
     }
     return row_sum;
   }
@@ -180,7 +218,7 @@ class Update {
   const Plane planes_[kPlanes], grad_, line_factors_;
   const typename Rule::Coefficients coefficients_;
   const float grad_scale_, grad_limit_;
-  const u32 noise_key_;
+  const formats::Noise noise_;
   const bool active_;
   Statistics<kVariant.columns()> statistics_;
   float column_sums_[kItems] = {};

@@ -100,6 +100,11 @@ struct TensorRecord {
 struct Chunk {
   i64 matrix, band, strip;
   i64 row, rows, column, columns;
+
+  /// Whether its tiles are all whole, and follow each other in memory and in the whole tensor.
+  [[nodiscard]] SCHUSS_INLINE bool is_run_of_tiles(const TensorRecord& t) const {
+    return columns % formats::kBlock == 0 && (rows == 1 || columns == t.whole.columns);
+  }
 };
 
 /// One tensor's part in a sweep. Chunks are cut by size alone, so sums do not depend on who runs them.
@@ -153,6 +158,12 @@ struct Tile {
             .column_line =
                 t.lines + t.whole.matrices * t.whole.rows + whole_matrix * t.whole.columns + whole_column,
             .position = u32(whole_row * t.whole.columns + whole_column)};
+  }
+
+  /// The one that lies so many tiles further along the row.
+  [[nodiscard]] SCHUSS_INLINE Tile after(i64 tiles) const {
+    const i64 elements = tiles * formats::kBlock;
+    return {offset + elements, block + tiles, row_line, column_line + elements, position + u32(elements)};
   }
 };
 

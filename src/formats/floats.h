@@ -13,7 +13,7 @@ struct Fp32 : Codec {
     return bit_cast<V>(coded.word);
   }
   template <class V>
-  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/) {
     return {lane::bits(x)};
   }
 };
@@ -27,7 +27,7 @@ struct Bf16 : Codec {
     return bit_cast<V>(coded.word << 16);
   }
   template <class V>
-  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/) {
     const Bits<V> bits = roundable(x);
     return {(bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16};
   }
@@ -42,7 +42,7 @@ struct Fp16 : Codec {
     return lane::Traits<V>::from_half(coded.word);
   }
   template <class V>
-  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/) {
     return {lane::Traits<V>::to_half(x)};
   }
 };
@@ -52,9 +52,22 @@ struct Fp16 : Codec {
 struct StochasticBf16 : Bf16 {
   static constexpr bool kNoisy = true;
 
+  /// The upper half of this is x, with its magnitude rounded up as often as the lower half says.
   template <class V>
-  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise, u32 /*scale*/) {
-    return {(lane::bits(x) + dither(safe_noise(x, noise, 16), 16)) >> 16};
+  SCHUSS_INLINE static Bits<V> dithered(V x, Bits<V> noise) {
+    return lane::bits(x) + noise;
+  }
+
+  /// There is no noise where rounding up would make a finite x infinite, or spoil NaN.
+  template <class V>
+  SCHUSS_INLINE static Bits<V> safely_dithered(V x, Bits<V> noise) {
+    constexpr u32 kLargest = (kInfiniteHalf - 1) << 16;
+    return lane::abs(x) < bit_cast<float>(kLargest) ? dithered(x, noise) : lane::bits(x);
+  }
+
+  template <class V>
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise) {
+    return {safely_dithered(x, noise) >> 16};
   }
 };
 

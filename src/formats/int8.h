@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/codec.h"
+#include "formats/floats.h"
 
 namespace schuss::formats {
 
@@ -18,47 +18,40 @@ namespace schuss::formats {
 /// Rounding is stochastic, since a second moment moves by far less than one code per step. That works only
 /// because all windows lie on one grid: a value that has not moved is never rounded again. A scale that
 /// divided the values would add fresh noise at every step, and the noise would pile up.
+///
+/// A block is first rounded to `Half`. Its scale and its codes follow from those upper halves of the floats
+/// alone, so lanes of 16 bits are enough for them, and H is either such a vector or lanes of 32 bits.
 template <bool kSigned>
 struct Int8 : Codec {
-  using Word = u8;
+  using Word = TypeAt<kSigned ? 1 : 0, TypeList<u8, i8>>;
+  using Half = StochasticBf16;
   static constexpr bool kNoisy = true;
   static constexpr bool kBlocked = true;
+  static constexpr bool kHasSign = kSigned;
   static constexpr u32 kCodes = kSigned ? 127 : 255;
 
-  /// `largest` is the greatest magnitude's bits, and `smallest` the least of (bits - 1), in which zeros wrap
-  /// around and drop out.
-  SCHUSS_INLINE static u32 scale_for(u32 largest, u32 smallest) {
-    if (largest == 0) return 16;
-    // Counted, not searched for: a branch on this would be mispredicted in every other block.
-    u32 dropped = 16;
-    SCHUSS_UNROLL
-    for (u32 d = 16; d < 20; ++d)
-      dropped += ((largest - 1) >> d) + 1 - ((smallest + 1) >> d) >= kCodes ? 1 : 0;
-    const u32 top = ((largest - 1) >> dropped) + 1;
-    return (greater(top, kCodes) - kCodes) << 8 | dropped;
+  template <class H>
+  SCHUSS_INLINE static H magnitude(H half) {
+    return half & 0x7fff;
   }
 
-  /// The upper half of the float that a code stands for. Lanes of 16 bits are enough for this.
+  /// `largest` is the greatest magnitude, and `below_smallest` the least of (magnitude - 1), in which zeros
+  /// wrap around and drop out.
+  SCHUSS_INLINE static u32 scale_for(u32 largest, u32 below_smallest) {
+    const u32 smallest = below_smallest + 1;
+    const auto top = [&](u32 shift) { return ((largest - 1) >> shift) + 1; };
+    // The width of the range leaves two candidates. A search would be mispredicted in every other block.
+    u32 shift = lane::highest_bit((largest - smallest) | kCodes) - lane::highest_bit(kCodes);
+    shift = lesser(shift + (top(shift) - (smallest >> shift) >= kCodes ? 1 : 0), 4U);
+    return largest == 0 ? 16 : (greater(top(shift), kCodes) - kCodes) << 8 | (16 + shift);
+  }
+
   template <class H>
   SCHUSS_INLINE static H upper_half(H word, u32 scale) {
-    const H code = kSigned ? word & u16(kCodes) : word;
-    const H magnitude = code == 0 ? H{} : (code + u16(scale >> 8)) << (scale & 15U);
-    return kSigned ? magnitude | (word << 8 & 0x8000) : magnitude;
-  }
-
-  /// The signed code at or below a float's upper half, likewise in lanes of 16 bits.
-  template <class H>
-  SCHUSS_INLINE static H signed_code(H half, u32 scale) {
-    const H base = splat<H>(u16(scale >> 8));
-    return (lane::max(H((half & 0x7fff) >> (scale & 15U)), base) - base) | (half >> 8 & 0x80);
-  }
-
-  /// The bits of x with its noise added.
-  template <class V>
-  SCHUSS_INLINE static Bits<V> dithered(V x, Bits<V> noise, u32 scale) {
-    const u32 dropped = scale & 31U;
-    const bool reaches_infinity = (scale >> 8) + kCodes >= kInfinity >> dropped;
-    return lane::bits(x) + dither(reaches_infinity ? safe_noise(x, noise, dropped) : noise, dropped);
+    const H code = kSigned ? H(word & u16(kCodes)) : word;
+    const H value =
+        lane::Halves<H>::zero_where_zero((code + u16(scale >> 8)) * u16(1U << (scale & 15U)), code);
+    return kSigned ? H(value | (word & 0x8000)) : value;
   }
 
   template <class V>
@@ -66,12 +59,22 @@ struct Int8 : Codec {
     return bit_cast<V>(upper_half(coded.word, scale) << 16);
   }
 
-  template <class V>
-  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise, u32 scale) {
-    if constexpr (kSigned) return {signed_code(Bits<V>(dithered(x, noise, scale) >> 16), scale)};
-    using Ints = lane::Ints<V>;
-    const Ints code = bit_cast<Ints>((dithered(lane::abs(x), noise, scale) >> (scale & 31U)) - (scale >> 8));
-    return {bit_cast<Bits<V>>(lane::max(code, lane::min(bit_cast<Ints>(lane::abs(x)), splat<Ints>(1))))};
+  /// The bits of the noise that `code` uses: the lowest, which have had least say in the rounding to `Half`.
+  /// It uses none where rounding up could make a finite value infinite.
+  SCHUSS_INLINE static u16 noise_mask(u32 scale) {
+    const u32 shift = scale & 15U;
+    return u16(((scale >> 8) + kCodes) << shift < kInfiniteHalf ? (1U << shift) - 1 : 0);
+  }
+
+  /// Without the sign. `noise` has been masked.
+  template <class H>
+  SCHUSS_INLINE static H code(H magnitude, H noise, u32 scale) {
+    const H code = lane::Halves<H>::excess((magnitude + noise) >> (scale & 15U), splat<H>(u16(scale >> 8)));
+    return kSigned ? code : lane::max(code, lane::min(magnitude, splat<H>(u16(1))));
+  }
+
+  SCHUSS_INLINE static u32 encode(u32 half, u32 noise, u32 scale) {
+    return code(magnitude(half), noise & noise_mask(scale), scale) | (kSigned ? half >> 8 & 0x80 : 0);
   }
 };
 

@@ -23,10 +23,34 @@ struct Split : Codec {
     // A weight that the user has zeroed may still have a negative remainder beside it, which flips the sign.
     return bit_cast<V>(bit_cast<lane::Ints<V>>(whole ^ weight) < 0 ? weight : whole);
   }
+
+  template <class H>
+  struct Halves {
+    H upper, lower;
+  };
+  /// `decode` for vectors of 16-bit lanes.
+  template <class H>
+  SCHUSS_INLINE static Halves<H> halves(H word, H extra) {
+    using Signed = decltype(word < word);
+    const H least = lane::Halves<H>::zero_where_zero(splat<H>(u16(0x8000)), word & 0x7fff);
+    const Signed remainder = lane::max(Signed(extra), Signed(least));
+    return {word + H(remainder >> 15), H(remainder) << kDropped};
+  }
+
+  /// The upper half of this is the weight, and `remainder` takes the lower half.
+  template <class U>
+  SCHUSS_INLINE static U rounded(U bits) {
+    return bits + (0x8000U + ((1U << kDropped) >> 1));
+  }
+  template <class H>
+  SCHUSS_INLINE static H remainder(H lower_half) {
+    return (lower_half ^ 0x8000) >> kDropped;
+  }
+
   template <class V>
-  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/, u32 /*scale*/) {
-    const Bits<V> bits = roundable(x) + ((1U << kDropped) >> 1);
-    return {(bits + 0x8000U) >> 16, bits >> kDropped};
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> /*noise*/) {
+    const Bits<V> bits = rounded(roundable(x));
+    return {bits >> 16, remainder(bits)};
   }
 
   /// The remainder that comes nearest to x beside a weight that another format has rounded.
@@ -48,17 +72,17 @@ struct Master : Codec {
   template <class V>
   SCHUSS_INLINE static V decode(Coded<V> coded, u32 /*scale*/) {
     const V master = bit_cast<V>(coded.extra);
-    return Narrow::encode(master, Bits<V>{}, 0).word == coded.word ? master : Narrow::decode(coded, 0);
+    return Narrow::encode(master, Bits<V>{}).word == coded.word ? master : Narrow::decode(coded, 0);
   }
   template <class V>
-  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise, u32 /*scale*/) {
-    return {Narrow::encode(x, noise, 0).word, lane::bits(x)};
+  SCHUSS_INLINE static Coded<V> encode(V x, Bits<V> noise) {
+    return {Narrow::encode(x, noise).word, lane::bits(x)};
   }
 
   /// The copy nearest to x that rounds to a weight from another format, which may have broken a tie the
   /// other way.
   SCHUSS_INLINE static Extra extra_beside(u32 word, float x) {
-    return lane::bits(x) + (Narrow::encode(x, 0U, 0).word == word ? 0 : 1);
+    return lane::bits(x) + (Narrow::encode(x, 0U).word == word ? 0 : 1);
   }
 };
 

@@ -48,7 +48,13 @@ SCHUSS_INLINE V max(V a, V b) {
 /// Limits x to [-limit, limit]. NaN stays NaN.
 template <class V>
 SCHUSS_INLINE V clamp(V x, float limit) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(-limit));
+  return x;
+#else
   return max(splat<V>(-limit), min(splat<V>(limit), x));
+#endif
 }
 
 constexpr u32 kSignBit = 0x80000000U;
@@ -63,6 +69,11 @@ SCHUSS_INLINE V abs(V x) {
   return bit_cast<V>(bits(x) & ~kSignBit);
 }
 
+#ifdef __CUDACC_RTC__
+/// This one costs no instruction.
+SCHUSS_INLINE float abs(float x) { return ::fabsf(x); }
+#endif
+
 /// 0 for both zeros and for NaN, as in torch.
 template <class V>
 SCHUSS_INLINE V sign(V x) {
@@ -73,6 +84,26 @@ template <class V>
 SCHUSS_INLINE V sqrt(V x) {
   return Traits<V>::sqrt(x);
 }
+
+/// Of a number other than 0, counting from 0.
+SCHUSS_INLINE u32 highest_bit(u32 x) {
+#ifdef __CUDACC_RTC__
+  asm("bfind.u32 %0, %0;" : "+r"(x));
+  return x;
+#else
+  return 31 ^ __builtin_clz(x);
+#endif
+}
+
+/// Operations on numbers below 2^15 or 2^16, for which vectors of 16-bit lanes have instructions of their
+/// own.
+template <class H>
+struct Halves {
+  /// `test` is below 2^15.
+  SCHUSS_INLINE static H zero_where_zero(H x, H test) { return test == 0 ? H{} : x; }
+  /// a - b, or 0 where that is negative.
+  SCHUSS_INLINE static H excess(H a, H b) { return max(a, b) - b; }
+};
 
 /// fp16 conversions for hardware without an instruction for them. The fp16 bits lie in the low half.
 template <class V>

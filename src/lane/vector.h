@@ -26,7 +26,6 @@ constexpr int kWidth = 4;
 using Floats = float __attribute__((vector_size(4 * kWidth)));
 using Words = u32 __attribute__((vector_size(4 * kWidth)));
 using SignedWords = i32 __attribute__((vector_size(4 * kWidth)));
-using Shorts = u16 __attribute__((vector_size(4 * kWidth)));
 using Doubles = double __attribute__((vector_size(4 * kWidth)));
 
 template <class T>
@@ -41,9 +40,9 @@ SCHUSS_INLINE void write(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof(T));
 }
 
-template <class T>
+template <class T, int kCount = kWidth>
 struct Packed {
-  typedef T Type __attribute__((vector_size(sizeof(T) * kWidth)));  // NOLINT: GCC needs a typedef here.
+  typedef T Type __attribute__((vector_size(sizeof(T) * kCount)));  // NOLINT: GCC needs a typedef here.
 };
 
 /// One vector's worth of integers, each widened to 32 bits according to its own signedness.
@@ -93,14 +92,6 @@ SCHUSS_INLINE void store(T* to, Words x) {
   }
 }
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
-/// Narrows two results of _mm256_packus_epi32 once more, and puts the bytes in order.
-SCHUSS_INLINE __m256i packed_to_bytes(__m256i low, __m256i high) {
-  return _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high),
-                                     _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-}
-#endif
-
 /// Stores four vectors in a row. An unsigned T must be able to hold every lane.
 template <class T>
 SCHUSS_INLINE void store(T* to, Words a, Words b, Words c, Words d) {
@@ -110,7 +101,8 @@ SCHUSS_INLINE void store(T* to, Words a, Words b, Words c, Words d) {
     const __m256i low = _mm256_packus_epi32(__m256i(a & kMask), __m256i(b & kMask));
     const __m256i high = _mm256_packus_epi32(__m256i(c & kMask), __m256i(d & kMask));
     if constexpr (sizeof(T) == 1) {
-      write(to, packed_to_bytes(low, high));
+      const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+      write(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
     } else {
       write(to, _mm256_permute4x64_epi64(low, 0b11011000));
       write(to + 2 * kWidth, _mm256_permute4x64_epi64(high, 0b11011000));
@@ -122,39 +114,6 @@ SCHUSS_INLINE void store(T* to, Words a, Words b, Words c, Words d) {
   store(to + kWidth, b);
   store(to + 2 * kWidth, c);
   store(to + 3 * kWidth, d);
-}
-
-// AVX2 does the work of these two in lanes of 16 bits, twice as many at a time. Their maps take either width.
-
-/// Makes four vectors of floats from bytes, each of which `map` turns into a float's upper half.
-template <class Map>
-SCHUSS_INLINE void expand_bytes(const u8* from, float* to, Map map) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  // Unpacking stays within 128 bits, so the bytes are put where it will look for them.
-  const Shorts order = {0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15};
-  SCHUSS_UNROLL
-  for (int i = 0; i < 4 * kWidth; i += 2 * kWidth) {
-    const __m256i bytes = _mm256_broadcastsi128_si256(read<__m128i>(from + i));
-    const auto halves = __m256i(map(Shorts(_mm256_shuffle_epi8(bytes, __m256i(order | 0x8000)))));
-    write(to + i, _mm256_unpacklo_epi16(__m256i{}, halves));
-    write(to + i + kWidth, _mm256_unpackhi_epi16(__m256i{}, halves));
-  }
-#else
-  SCHUSS_UNROLL
-  for (int i = 0; i < 4 * kWidth; i += kWidth) write(to + i, map(load(from + i)) << 16);
-#endif
-}
-
-/// Stores the byte that `map` makes of each lane's upper half.
-template <class Map>
-SCHUSS_INLINE void compress_to_bytes(u8* to, const Words (&x)[4], Map map) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  const Shorts low = map(Shorts(_mm256_packus_epi32(__m256i(x[0] >> 16), __m256i(x[1] >> 16))));
-  const Shorts high = map(Shorts(_mm256_packus_epi32(__m256i(x[2] >> 16), __m256i(x[3] >> 16))));
-  write(to, packed_to_bytes(__m256i(low), __m256i(high)));
-#else
-  store(to, map(x[0] >> 16), map(x[1] >> 16), map(x[2] >> 16), map(x[3] >> 16));
-#endif
 }
 
 /// The largest lane.
@@ -191,6 +150,17 @@ SCHUSS_INLINE Wide load_wide(const u32* from) {
   return {_mm256_cvtps_pd(read<__m128>(from)), _mm256_cvtps_pd(read<__m128>(from + kWidth / 2))};
 #else
   return widen(read<Floats>(from));
+#endif
+}
+
+/// The same from bf16.
+SCHUSS_INLINE Wide load_wide(const u16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto x = read<__m128i>(from);
+  return {_mm256_cvtps_pd(__m128(_mm_unpacklo_epi16(__m128i{}, x))),
+          _mm256_cvtps_pd(__m128(_mm_unpackhi_epi16(__m128i{}, x)))};
+#else
+  return widen(Floats(load(from) << 16));
 #endif
 }
 

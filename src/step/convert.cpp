@@ -36,6 +36,22 @@ void with_codec(const StoredField& field, rules::Field::Kind kind, const Shape& 
   kind == rules::Field::kSigned ? visit(formats::Int8<true>{}) : visit(formats::Int8<false>{});
 }
 
+/// Returns the scale. Noise of half a code makes stochastic rounding round to nearest.
+template <class Codec>
+u32 round_to_nearest_codes(std::span<const float> values, typename Codec::Word* codes) {
+  const auto half = [](float x, u32 noise) { return Codec::Half::encode(x, noise).word; };
+  u32 largest = 0;
+  u32 below_smallest = ~0U;
+  for (const float x : values) {
+    largest = greater(largest, Codec::magnitude(half(x, 0xffff)));
+    below_smallest = lesser(below_smallest, Codec::magnitude(half(x, 0)) - 1);
+  }
+  const u32 scale = Codec::scale_for(largest, lesser(below_smallest, largest - 1));
+  const u32 noise = 0x8000U << (scale & 15U);
+  for (const float x : values) *codes++ = Codec::encode(half(x, noise & 0xffff), noise >> 16, scale);
+  return scale;
+}
+
 template <class From, class To>
 void convert_block(const StoredField& from, const StoredField& to, i64 offset, i64 block, i64 count) {
   const auto* source = static_cast<const typename From::Word*>(from.values.data) + offset;
@@ -46,16 +62,12 @@ void convert_block(const StoredField& from, const StoredField& to, i64 offset, i
   u32 scale = 0;
   if constexpr (From::kBlocked) scale = scales(from)[block];
   std::array<float, kBlock> values;
-  u32 largest = 0;
-  u32 smallest = ~0U;
-  for (i64 i = 0; i < count; ++i) {
-    values[i] = From::template decode<float>({source[i]}, scale);
-    largest = greater(largest, lane::bits(lane::abs(values[i])));
-    smallest = lesser(smallest, lane::bits(lane::abs(values[i])) - 1);
+  for (i64 i = 0; i < count; ++i) values[i] = From::template decode<float>({u32(source[i])}, scale);
+  if constexpr (To::kBlocked) {
+    scales(to)[block] = round_to_nearest_codes<To>(std::span(values).first(count), target);
+  } else {
+    for (i64 i = 0; i < count; ++i) target[i] = To::encode(values[i], 0U).word;
   }
-  if constexpr (To::kBlocked) scale = scales(to)[block] = To::scale_for(largest, smallest);
-  constexpr u32 kHalf = 1U << 31;  // As noise, it makes stochastic rounding round to nearest.
-  for (i64 i = 0; i < count; ++i) target[i] = To::encode(values[i], kHalf, scale).word;
 }
 
 template <class Visit>

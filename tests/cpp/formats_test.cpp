@@ -17,31 +17,37 @@ using Limits = std::numeric_limits<float>;
 using Values = std::vector<float>;
 
 constexpr float kLargestBf16 = 0x1.fep127F;
-constexpr u32 kExtremeNoise[] = {0, 1U << 31, ~0U};
+constexpr u32 kExtremeNoise[] = {0, 0x8000, 0xffff};
 
 /// Through the types that memory holds, so that bits which do not fit there are lost.
 template <class Codec>
 float stored(float x, u32 noise = 0, u32 scale = 0) {
-  const Coded<float> coded = Codec::encode(x, noise, scale);
+  Coded<float> coded = {};
+  if constexpr (Codec::kBlocked) {
+    coded.word = Codec::encode(Codec::Half::encode(x, noise).word, noise, scale);
+  } else {
+    coded = Codec::encode(x, noise);
+  }
   using Word = typename Codec::Word;
   using Extra = typename Codec::Extra;
-  return Codec::template decode<float>({Word(coded.word), u32(Extra(coded.extra))}, scale);
+  return Codec::template decode<float>({u32(Word(coded.word)), u32(Extra(coded.extra))}, scale);
 }
 
 template <class Codec>
-u32 scale_of(const Values& block) {
+u32 scale_of(const Values& block, u32 noise = 0) {
   u32 largest = 0;
-  u32 smallest = ~0U;
+  u32 below_smallest = ~0U;
   for (const float x : block) {
-    largest = std::max(largest, lane::bits(std::abs(x)));
-    smallest = std::min(smallest, lane::bits(std::abs(x)) - 1);
+    const u32 half = Codec::Half::encode(std::abs(x), noise).word;
+    largest = std::max(largest, half);
+    below_smallest = std::min(below_smallest, half - 1);
   }
-  return Codec::scale_for(largest, smallest);
+  return Codec::scale_for(largest, below_smallest);
 }
 
 template <class Codec>
 Values stored_block(Values block, u32 noise) {
-  const u32 scale = scale_of<Codec>(block);
+  const u32 scale = scale_of<Codec>(block, noise);
   for (float& x : block) x = stored<Codec>(x, noise, scale);
   return block;
 }
@@ -121,13 +127,17 @@ TEST(Formats, RoundingToNearestErrsByHalfAGapAtMost) {
 TEST(Formats, StochasticRoundingPicksANeighbourAndNeverOverflows) {
   for (const float x : all_magnitudes()) {
     const double down = stored<StochasticBf16>(x, 0);
-    const double up = stored<StochasticBf16>(x, ~0U);
+    const double up = stored<StochasticBf16>(x, 0xffff);
     ASSERT_TRUE(std::abs(down) <= std::abs(x) && std::abs(x) <= std::abs(up)) << x;
     ASSERT_LE(std::abs(up - down), gap(x, 7)) << x;
   }
-  EXPECT_EQ(stored<StochasticBf16>(Limits::max(), ~0U), kLargestBf16);
-  EXPECT_EQ(stored_alone<Int8<true>>(-Limits::max(), ~0U), -kLargestBf16);
-  EXPECT_EQ(stored_alone<Int8<false>>(Limits::max(), ~0U), kLargestBf16);
+  EXPECT_EQ(stored<StochasticBf16>(Limits::max(), 0xffff), kLargestBf16);
+  EXPECT_EQ(stored_alone<Int8<true>>(-Limits::max(), 0xffff), -kLargestBf16);
+  EXPECT_EQ(stored_alone<Int8<false>>(Limits::max(), 0xffff), kLargestBf16);
+}
+
+u32 noise_at(u32 step, u32 position) {
+  return Noise::from_counter(Noise::of(noise_key(0, 0, step)).counter(position));
 }
 
 template <class Codec>
@@ -135,17 +145,37 @@ void expect_unbiased(u32 scale, int bits) {
   constexpr int kDraws = 1 << 14;
   std::mt19937 random(2);
   for (const float x : spread(random, 4, 0, 8)) {
-    for (int plane = 0; plane < 4; ++plane) {
+    for (const u32 other : {0, 1, 2, 1 << 20}) {
       double over_steps = 0;
       double over_positions = 0;
       for (u32 i = 0; i < kDraws; ++i) {
-        over_steps += stored<Codec>(x, noise_for(plane, scramble(noise_key(0, 0, i))), scale);
-        over_positions += stored<Codec>(x, noise_for(plane, scramble(noise_key(0, 0, 1) + i)), scale);
+        over_steps += stored<Codec>(x, noise_at(i, other), scale);
+        over_positions += stored<Codec>(x, noise_at(other + i / 256, i), scale);
       }
       // Five standard errors of a choice between two neighbours.
       const double bound = 5 * gap(x, bits) / 2 / std::sqrt(kDraws);
       EXPECT_NEAR(over_steps / kDraws, x, bound);
       EXPECT_NEAR(over_positions / kDraws, x, bound);
+    }
+    // The two stages share their noise, and yet all of its values together resolve 2^-16 of a gap.
+    double over_noise = 0;
+    for (u32 noise = 0; noise <= 0xffff; ++noise) over_noise += stored<Codec>(x, noise, scale);
+    EXPECT_NEAR(over_noise / 0x10000, x, gap(x, bits) / 0x10000);
+  }
+}
+
+TEST(Formats, TheNoiseOfTwoElementsIsUncorrelated) {
+  constexpr int kSteps = 1 << 14;
+  for (const u32 distance : {1, 2, 3, 256, 768, 4096, 1 << 16}) {
+    for (const u32 mask : {0xffff, 0xf}) {  // What each stage of int8 goes by.
+      const auto centred = [&](u32 step, u32 position) {
+        return ((noise_at(step, position) & mask) + 0.5) / (mask + 1) - 0.5;
+      };
+      double correlation = 0;
+      for (u32 step = 0; step < kSteps; ++step) {
+        correlation += 12 * centred(step, 5) * centred(step, 5 + distance) / kSteps;
+      }
+      EXPECT_NEAR(correlation, 0, 5 / std::sqrt(kSteps)) << distance;
     }
   }
 }
@@ -182,6 +212,23 @@ TEST(Int8, SmallValuesAreAsPreciseAsLargeOnesFromDenormalsToHugeValues) {
   expect_precision<Int8<false>>(1, 7, 1);
 }
 
+template <class Codec>
+void expect_finest_window() {
+  std::mt19937 random(5);
+  for (int i = 0; i < 100000; ++i) {
+    const u32 largest = 1 + random() % 0x7f7f;
+    const u32 smallest = largest - random() % std::min<u32>(largest, 128 << i % 7);
+    u32 shift = 0;
+    while (shift < 4 && ceil_div(largest, 1 << shift) - (smallest >> shift) >= Codec::kCodes) ++shift;
+    ASSERT_EQ(Codec::scale_for(largest, smallest - 1) & 0xff, 16 + shift) << largest << " " << smallest;
+  }
+}
+
+TEST(Int8, TheWindowIsTheFinestThatHoldsTheBlock) {
+  expect_finest_window<Int8<true>>();
+  expect_finest_window<Int8<false>>();
+}
+
 TEST(Int8, BesideAnOutlierNoUpdateGrows) {
   std::mt19937 random(4);
   for (const float outlier : {1e2F, 1e5F, 1e10F, 1e19F}) {
@@ -191,7 +238,7 @@ TEST(Int8, BesideAnOutlierNoUpdateGrows) {
     for (float& x : second) x *= x;
     for (const u32 noise : kExtremeNoise) {
       const Values m = stored_block<Int8<true>>(first, noise);
-      const Values v = stored_block<Int8<false>>(second, ~noise);
+      const Values v = stored_block<Int8<false>>(second, noise ^ 0xffff);
       EXPECT_NEAR(m[17] / outlier, -1, 0.125);
       // Each quotient was 1, and each moment may be one code off.
       for (int i = 0; i < kBlock; ++i)

@@ -74,7 +74,7 @@ TEST_P(SameBits, FromEveryRuleAndFormatOnAnyNumberOfThreads) {
   // The same on every processor. The first is that of release 0.1.0; the second depends on the rounding
   // noise.
   EXPECT_EQ(digests[0], 4002149713059315374U);
-  EXPECT_EQ(digests[1], 1135348926962415448U);
+  EXPECT_EQ(digests[1], 16463440725231005680U);
 }
 
 #if defined(__x86_64__)

@@ -2,6 +2,7 @@
 /// runs until it meets a shuffle or a barrier. The process aborts if the others do not meet the same one.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -31,6 +32,21 @@ inline emulated::Index threadIdx, blockIdx;
 // Hints to the compiler.
 #define __builtin_assume(condition) (void)(condition)
 inline bool __isGlobal(const void* /*pointer*/) { return true; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+template <class Operation>
+unsigned in_halves(unsigned a, unsigned b, Operation operation) {
+  return operation(a >> 16, b >> 16) << 16 | (operation(a & 0xffff, b & 0xffff) & 0xffff);
+}
+inline unsigned __vadd2(unsigned a, unsigned b) { return in_halves(a, b, std::plus()); }
+inline unsigned __vminu2(unsigned a, unsigned b) { return in_halves(a, b, std::ranges::min); }
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return in_halves(a, b, std::ranges::max); }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulated::barrier(line); }
 

@@ -4,6 +4,7 @@ Each checkpoint has a model's weights and its optimizer's state dict after 5 ste
 weights after 3 more.
 """
 
+import copy
 import json
 import pickle
 from pathlib import Path
@@ -45,6 +46,21 @@ def assert_goes_on_as_it_did(model, opt, saved):
         assert (weight.float() - after).norm() <= 1e-3 * (after - before).norm(), name
 
 
+def assert_goes_on_with_other_noise(model, opt, saved, recipe):
+    """Rounding noise is not part of the format. Ours must stray no further than the release's did from a run
+    that starts from the same state, and keeps everything in fp32."""
+    exact_model, exact = make({**recipe, "master": "fp32", "state_dtype": "fp32"}, torch.bfloat16)
+    exact_model.load_state_dict(saved["model"])
+    exact.load_state_dict(copy.deepcopy(saved["optimizer"]))
+    advance(exact_model, exact, range(5, 8))
+    advance(model, opt, range(5, 8))
+
+    def distance(weights):
+        return (weights["1.weight"].float() - exact_model[1].weight.detach().float()).norm()
+
+    assert distance(model.state_dict()) <= 1.1 * distance(saved["later"]) < 0.1 * distance(saved["model"])
+
+
 def assert_same(ours, saved):
     if isinstance(saved, torch.Tensor):
         torch.testing.assert_close(ours, saved, rtol=0, atol=0)
@@ -68,14 +84,19 @@ def test_a_state_dict_loads_whole_and_goes_on_as_it_did(name):
     loaded = opt.state_dict()
     assert_same(loaded["state"], saved["optimizer"]["state"])
     assert_same(loaded["param_groups"], saved["optimizer"]["param_groups"])
-    assert_goes_on_as_it_did(model, opt, saved)
+    if "state_dtype" in RECIPES[name]:
+        assert_goes_on_with_other_noise(model, opt, saved, RECIPES[name])
+    else:
+        assert_goes_on_as_it_did(model, opt, saved)
 
 
 def test_a_folder_of_save_checkpoint_loads_and_goes_on_as_it_did():
     model, opt = make(RECIPES["everything"], torch.bfloat16)
 
     assert schuss.load_checkpoint(FILES / "folder", model, opt) == {"step": 5}
-    assert_goes_on_as_it_did(model, opt, torch.load(FILES / "everything.pt", weights_only=True))
+    saved = torch.load(FILES / "everything.pt", weights_only=True)
+    assert_same(opt.state_dict()["state"], saved["optimizer"]["state"])
+    assert_goes_on_with_other_noise(model, opt, saved, RECIPES["everything"])
 
 
 def continue_from_pickle(name):

@@ -35,6 +35,24 @@ def outcome(opt, steps=3):
     return snapshot(opt) | metrics
 
 
+def test_every_thread_flushes_denormals_if_the_caller_does():
+    def second_moment(threads):
+        torch.set_num_threads(threads)
+        param = torch.zeros(1 << 21)
+        param.grad = torch.full_like(param, 1e-19)
+        opt = schuss.AdamW([param])
+        opt.step()
+        return opt.state[param]["exp_avg_sq"].view(torch.int32)
+
+    assert second_moment(3).all()
+    assert torch.set_flush_denormal(True)
+    try:
+        assert not second_moment(3).any()
+    finally:
+        torch.set_flush_denormal(False)
+    assert second_moment(3).all()
+
+
 @pytest.mark.parametrize("instruction_set", SETS)
 @pytest.mark.parametrize(("name", "options"), RULES)
 def test_no_bit_depends_on_threads_or_the_instruction_set(name, options, instruction_set, monkeypatch):
