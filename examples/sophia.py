@@ -1,4 +1,4 @@
-"""Trains a small GPT with SophiaG, and refreshes its Hessian as the rule needs.
+"""Trains a small language model with SophiaG, and refreshes its Hessian as the rule needs.
 
 The estimate is the squared gradient of the loss against labels drawn from the model itself. The training
 gradient will not do: it measures how wrong the model is, not how sharply the loss curves.
@@ -7,22 +7,28 @@ gradient will not do: it measures how wrong the model is, not how sharply the lo
 """
 
 import sys
-from itertools import islice
+from pydoc_data.topics import topics
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import schuss
-from schuss._tools.demo.model import GPT
-from schuss._tools.demo.text import Corpus
 
-BATCH, CONTEXT = 8, 64
+BATCH, CONTEXT = 512, 8  # The model predicts a byte from the 8 before it.
 REFRESH_EVERY = 10
+WINDOWS = torch.tensor(list("".join(topics.values()).encode())).unfold(
+    0, CONTEXT + 1, 1
+)  # Python's help texts
 
 
-def refresh_hessian(model: GPT, optimizer: schuss.SophiaG, inputs: Tensor) -> None:
-    logits = model.logits(inputs).flatten(0, 1)
+def sample() -> tuple[Tensor, Tensor]:
+    windows = WINDOWS[torch.randint(len(WINDOWS), (BATCH,))]
+    return windows[:, :-1], windows[:, -1]
+
+
+def refresh_hessian(model: nn.Module, optimizer: schuss.SophiaG, inputs: Tensor) -> None:
+    logits = model(inputs)
     labels = torch.multinomial(logits.detach().softmax(-1), 1).flatten()
     cross_entropy(logits, labels).backward()
     optimizer.update_hessian()  # clips as a step does
@@ -39,24 +45,27 @@ def unclipped_share(optimizer: schuss.SophiaG) -> float:
 
 def main(steps: int) -> None:
     torch.manual_seed(0)
-    model, batches = GPT(), Corpus(context=CONTEXT).batches(BATCH)
+    model = nn.Sequential(
+        nn.Embedding(256, 32), nn.Flatten(), nn.Linear(32 * CONTEXT, 256), nn.GELU(), nn.Linear(256, 256)
+    )
     optimizer = schuss.SophiaG(
         model.parameters(),
-        lr=1e-3,
+        lr=3e-3,
         betas=(0.9, 0.95),
         rho=0.3,
-        bs=BATCH * CONTEXT,  # tokens, not sequences; with data parallelism, over all ranks
+        bs=BATCH,  # predicted tokens, not sequences; with data parallelism, over all ranks
         weight_decay=0.2,
         max_grad_norm=1.0,
         schedule={"name": "linear", "warmup_fraction": 0.1, "total_steps": steps},
     )
-    for step, batch in enumerate(islice(batches, steps)):
-        loss = model(batch)
+    for step in range(steps):
+        inputs, targets = sample()
+        loss = cross_entropy(model(inputs), targets)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if step % REFRESH_EVERY == 0:
-            refresh_hessian(model, optimizer, next(batches)[:, :-1])
+            refresh_hessian(model, optimizer, sample()[0])
             print(f"step {step:4}  loss {loss.item():.3f}  unclipped {unclipped_share(optimizer):.2f}")
 
 

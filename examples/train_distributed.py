@@ -1,4 +1,4 @@
-"""Trains a small GPT on several ranks, saves as it goes, and resumes where it left off.
+"""Trains a small Transformer on several ranks, saves as it goes, and resumes where it left off.
 
     torchrun --standalone --nproc-per-node 2 examples/train_distributed.py run --steps 40
     torchrun --standalone --nproc-per-node 3 examples/train_distributed.py run --steps 80 --parallel fsdp
@@ -7,20 +7,21 @@ The second command goes on from step 40, with another number of ranks and anothe
 """
 
 import argparse
-import itertools
 import os
+from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 import schuss
-from schuss._tools.demo.model import GPT
-from schuss._tools.demo.text import Corpus
 
 BATCH = 24  # windows of text in a step, over all ranks
+CONTEXT, WIDTH = 64, 64
 RECIPE = {
     "rule": "adamw",
     "lr": 3e-3,
@@ -33,12 +34,32 @@ RECIPE = {
 }
 
 
+class Model(nn.Module):
+    """Calling it on windows of bytes gives the loss of predicting each from those before it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True) for _ in range(2)
+        )
+        self.lm_head = nn.Linear(WIDTH, 256)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        x = self.tokens(windows[:, :-1]) + self.positions(torch.arange(CONTEXT, device=windows.device))
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, device=x.device)
+        for block in self.blocks:
+            x = block(x, mask, is_causal=True)
+        return cross_entropy(self.lm_head(x).flatten(0, 1), windows[:, 1:].flatten())
+
+
 def train(folder: str, steps: int, parallel: str, device: torch.device) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     if BATCH % ranks:
         raise SystemExit(f"{ranks} ranks cannot share a batch of {BATCH} evenly. Change BATCH.")
 
-    model = GPT(width=64, layers=2).to(device)
+    torch.manual_seed(0)
+    model = Model().to(device)
     if parallel == "fsdp":
         mesh = init_device_mesh(device.type, (ranks,))
         for module in (*model.blocks, model):
@@ -48,8 +69,10 @@ def train(folder: str, steps: int, parallel: str, device: torch.device) -> None:
     optimizer = schuss.build(model, RECIPE, shard=parallel == "zero")
 
     done = schuss.load_checkpoint(folder, model, optimizer, missing_ok=True).get("step", 0)
-    batches = itertools.islice(Corpus().batches(BATCH), done, steps)
-    for step, batch in enumerate(batches, start=done + 1):
+    text = torch.tensor(list("".join(topics.values()).encode()))  # Python's help texts
+    windows = text.unfold(0, CONTEXT + 1, 1)
+    for step in range(done + 1, steps + 1):
+        batch = windows[torch.randint(len(windows), (BATCH,), generator=torch.Generator().manual_seed(step))]
         loss = model(batch.chunk(ranks)[rank].to(device))
         if schuss.any_nonfinite(loss):
             raise SystemExit(f"The loss of step {step} is not finite.")

@@ -75,6 +75,12 @@ def test_imports_run_one_way():
             assert all(name.startswith(("schuss.dialects", "schuss._recipe")) for name in used), module
 
 
+def test_the_examples_import_only_public_names():
+    for file in (PACKAGE.parents[1] / "examples").glob("*.py"):
+        ours = [name for name in names_imported(ast.parse(file.read_bytes())) if name.startswith("schuss")]
+        assert ours == ["schuss"], file
+
+
 def outline(function):
     """How it can be called: with arguments by position, by name, left out, and in any number."""
     arguments = function.args
