@@ -2,184 +2,136 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include <algorithm>
-
-#include "values.h"
 
 namespace schuss::python {
 namespace {
 
-/// Options that the Python front end carries out itself.
-constexpr std::string_view kFrontEnd[] = {"main_grad", "offload", "in_backward", "shard", "reduce_grads"};
+/// The fields of `Placement` in _step/driver.py.
+constexpr int kShard = 0, kShardedOver = 1, kCounted = 2, kCourier = 3, kOwner = 4, kPlacements = 5;
 
-Shape to_shape(nb::handle sequence) { return Shape(nb::cast<std::vector<std::int64_t>>(sequence)); }
-
-nb::object item(nb::handle dict, nb::handle key) {
-  PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
-  if (value == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return nb::borrow(value);
+Shape to_shape(nb::handle sequence) {
+  const nb::tuple tuple =
+      PyTuple_Check(sequence.ptr()) ? nb::borrow<nb::tuple>(sequence) : nb::tuple(sequence);
+  std::array<std::int64_t, Shape::kMaxDimensions + 1> extents;
+  const std::size_t size = std::min(tuple.size(), extents.size());
+  for (std::size_t i = 0; i < size; ++i) extents[i] = nb::cast<std::int64_t>(tuple[i]);
+  return Shape(std::span(extents.data(), size));
 }
 
-/// After a backward pass none of torch's records is in the cache, and waiting for each in turn would be most
-/// of a step over small tensors. In these tight loops the waits overlap.
-void prefetch_state(const nb::dict& state) {
-  std::vector<PyObject*> objects;
-  objects.reserve(4 * state.size());
-  PyObject* entries = nullptr;
-  for (Py_ssize_t i = 0; PyDict_Next(state.ptr(), &i, nullptr, &entries) != 0;) {
-    PyObject* entry = nullptr;
-    for (Py_ssize_t j = 0; PyDict_Next(entries, &j, nullptr, &entry) != 0;) objects.push_back(entry);
-  }
-  for (PyObject* object : objects) prefetch(object);
+/// A tensor's hash is its address, and having Python say so would cost more than the rest of its reading.
+nb::object state_of(nb::handle state, nb::handle parameter) {
+  const auto hash = reinterpret_cast<Py_hash_t>(parameter.ptr());
+  PyObject* entries = _PyDict_GetItem_KnownHash(state.ptr(), parameter.ptr(), hash);
+  if (entries == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return nb::borrow(entries);
 }
 
-/// A tensor hashes in Python, which would cost more than the rest of its reading. But state is mostly in
-/// the parameters' order, so this walks along with them.
-class StateCursor {
- public:
-  explicit StateCursor(nb::handle state) : state_(state) { advance(); }
-
-  nb::object take_if_next(nb::handle parameter) {
-    if (!key_.is(parameter)) return {};
-    nb::object value = std::move(value_);
-    advance();
-    return value;
-  }
-
- private:
-  void advance() {
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    const bool more = PyDict_Next(state_.ptr(), &position_, &key, &value) != 0;
-    key_ = nb::borrow(more ? key : nullptr);
-    value_ = nb::borrow(more ? value : nullptr);
-  }
-
-  nb::handle state_;
-  Py_ssize_t position_ = 0;
-  nb::object key_, value_;
-};
+/// The local tensor of a DTensor, and anything else as it is.
+nb::object local_tensor(nb::handle tensor) {
+  static const nb::handle name = interned("_local_tensor");
+  return is_tensor_or_parameter(tensor) ? nb::borrow(tensor) : nb::getattr(tensor, name, tensor);
+}
 
 }  // namespace
 
 Shard to_shard(nb::handle shard) {
-  return {to_shape(shard[0]), to_shape(shard[1]), nb::cast<bool>(shard[2])};
+  const auto fields = nb::cast<nb::tuple>(shard);
+  return {to_shape(fields[0]), to_shape(fields[1]), nb::cast<bool>(fields[2])};
 }
 
-Group read_group(nb::handle group, const std::string& rule) {
-  const auto entries = nb::cast<nb::dict>(group);
-  Group result = {{{"rule", entries.contains("rule") ? to_value(entries["rule"], "rule") : Value(rule)}}};
-  const auto* text = result.options.at("rule").get_if<std::string>();
-  const std::string name = text != nullptr ? *text : result.options.at("rule").repr();
-  for (const auto [key, value] : entries) {
-    std::string_view option;
-    if (!nb::try_cast(key, option) || !is_option(name, option)) continue;
-    if (std::ranges::find(kFrontEnd, option) != std::end(kFrontEnd)) {
-      result.options[option] = false;
-      continue;
-    }
-    if (option == "lr" && (result.lr = try_view(value)) && result.lr->dtype <= DType::float64) {
-      result.options["lr"] = 0.0;
-      continue;
-    }
-    if (option == "lr") result.lr.reset();
-    result.options[option] = to_value(value, option);
-  }
-  return result;
-}
-
-void Adapter::read(const nb::list& groups, const nb::dict& state, nb::handle host, bool needs_grad,
+void Adapter::read(const nb::list& groups, const nb::dict& state, nb::handle driver, bool needs_grad,
                    const std::optional<std::vector<ParameterIndex>>& only) {
   release();
-  host_ = nb::borrow(host);
-  plain_ = nb::cast<bool>(host.attr("plain"));
+  driver_ = nb::borrow(driver);
   state_ = state;
-  struct Source {
-    nb::list parameters, names;
-    std::size_t first_id;
-    bool main_grad;
+  in_place_ = nb::cast<bool>(driver.attr(interned("reads_in_place")));
+  placements_ = driver.attr(interned("placements"));
+  const auto as_list = [](const nb::object& items) {
+    return !items ? nb::list() : PyList_Check(items.ptr()) ? nb::borrow<nb::list>(items) : nb::list(items);
   };
-  std::vector<Source> sources;
+  const nb::handle grad = interned("grad");
   count_ = 0;
-  for (const nb::handle group : groups) {
-    const nb::object names = item(group, key("param_names"));
-    const nb::object main_grad = item(group, key("main_grad"));
-    sources.push_back({nb::list(nb::handle(group["params"])),
-                       names ? nb::list(nb::handle(names)) : nb::list(), count_,
-                       main_grad && nb::bool_(main_grad)});
-    count_ += sources.back().parameters.size();
-  }
-  held_.resize(count_);
-  if (!only) prefetch_state(state);
-
-  StateCursor cursor(state);
-  const auto read_one = [&](std::size_t group, std::size_t position) {
-    const Source& source = sources.at(group);
-    Held held = {.parameter = source.parameters[position]};
-    if (source.names.size() == source.parameters.size()) held.name = source.names[position];
-    held.state = cursor.take_if_next(held.parameter);
-    add(std::move(held), group, source.first_id + position, groups[group], source.main_grad, needs_grad);
-  };
-  if (only) {
-    for (const auto& [group, position] : *only) read_one(group, position);
-    return;
-  }
-  for (std::size_t group = 0; group < sources.size(); ++group) {
-    const nb::list& list = sources[group].parameters;
-    for (std::size_t i = 0; i < list.size(); ++i) {
-      if (i + 4 < list.size()) prefetch(PyList_GET_ITEM(list.ptr(), i + 4));
-      read_one(group, i);
+  for (std::size_t number = 0; number < groups.size(); ++number) {
+    const nb::object group = groups[number];
+    const nb::list parameters = as_list(group[interned("params")]);
+    const nb::list names = as_list(item(group, interned("param_names")));
+    const nb::object flag = item(group, interned("main_grad"));
+    const nb::handle main_grad = flag && nb::bool_(flag) ? interned("main_grad") : nb::handle();
+    const auto read_one = [&](std::size_t position) {
+      if (position >= parameters.size()) throw nb::index_error();
+      Held& held = held_.emplace_back(Held{count_ + position, parameters[position], group});
+      if (names.size() == parameters.size()) held.name = names[position];
+      held.grad = needs_grad && main_grad ? nb::getattr(held.parameter, main_grad, nb::none()) : nb::none();
+      if (needs_grad && held.grad.is_none()) held.grad = nb::getattr(held.parameter, grad);
+      add(held, number, needs_grad);
+    };
+    position_.resize(std::max(position_.size(), count_ + parameters.size()));
+    for (std::size_t i = 0; i < (only ? only->size() : parameters.size()); ++i) {
+      if (!only && i + 4 < parameters.size()) prefetch(PyList_GET_ITEM(parameters.ptr(), i + 4));
+      if (!only || (*only)[i].first == number) read_one(only ? (*only)[i].second : i);
     }
+    count_ += parameters.size();
   }
 }
 
-void Adapter::add(Held held, std::size_t group, std::size_t id, nb::handle options, bool main_grad,
-                  bool needs_grad) {
-  if (main_grad) held.grad = nb::getattr(held.parameter, key("main_grad"), nb::none());
-  if (!main_grad || held.grad.is_none()) held.grad = nb::getattr(held.parameter, key("grad"));
-  if (!needs_grad) held.grad = nb::none();
-  const bool has_grad = !held.grad.is_none();
-  if (needs_grad && !has_grad && plain_ && is_plain(held.parameter)) return;
-  if (!held.state) held.state = item(state_, held.parameter);
-
-  Parameter parameter = {.group = group, .id = id};
-  if (held.name) nb::try_cast(held.name, parameter.name);
-  const std::optional<TensorView> weight = plain_ ? try_view(held.parameter) : std::nullopt;
-  if (weight && has_grad) parameter.grad = try_view(held.grad);
-  // Neither a ZeroTensor nor a lazily negated gradient holds its own values.
-  const bool direct = weight && (!has_grad || (parameter.grad && parameter.grad->data != nullptr &&
-                                               held.grad.attr(key("is_neg"))().is(Py_False)));
-  held.options = nb::borrow(options);
-  Held& kept = held_[id] = std::move(held);
-  if (direct) {
-    parameter.weight = *weight;
-    kept.device = weight->device;
-  } else {
-    localize(kept, parameter, options);
-    if (kept.local.is_none()) return;
+void Adapter::add(Held& held, std::size_t group, bool needs_grad) {
+  Parameter parameter = {.group = group, .id = held.id};
+  position_[held.id] = held_.size() - 1;
+  nb::object placements = nb::none();
+  if (!placements_.is_none()) {
+    const auto placement = nb::cast<nb::tuple>(placements_[held.id]);
+    if (!placement[kShard].is_none()) parameter.shard = &shards_.emplace_back(to_shard(placement[kShard]));
+    parameter.sharded_over = nb::cast<std::uint32_t>(placement[kShardedOver]);
+    parameter.counted = nb::cast<bool>(placement[kCounted]);
+    if (const nb::object courier = placement[kCourier]; !courier.is_none()) {
+      const auto known =
+          std::ranges::find_if(couriers_, [&](const auto& other) { return other.is(courier); });
+      parameter.courier = known != couriers_.end() ? &*known : &couriers_.emplace_back(courier);
+      parameter.owner = nb::cast<int>(placement[kOwner]);
+    }
+    placements = placement[kPlacements];
   }
+  held.is_dtensor = !placements.is_none();
+  const bool is_sliced = parameter.shard != nullptr && !held.is_dtensor;
+  const bool is_idle = needs_grad && held.grad.is_none() && !is_sliced;
+  if (is_idle && parameter.sharded_over == 0) return;
+  held.state = state_of(state_, held.parameter);
+  // Another rank may have a gradient for a shard, and will wait for this one's sums.
+  if (is_idle && !held.state && !nb::cast<bool>(held.parameter.attr("requires_grad"))) return;
+  if (!held.state) held.state = item(state_, held.parameter);  // A subclass may have a hash of its own.
+  if (held.name) nb::try_cast(held.name, parameter.name);
+
+  if (!in_place_ || is_sliced || !read_in_place(held, placements, parameter)) {
+    const std::string name = describe(held);
+    held.stand_in = driver_.attr("localize")(held.id, held.parameter, held.grad, held.group, name);
+    if (held.stand_in.is_none()) return;
+    parameter.weight = view(held.stand_in.attr("weight"), name);
+    const nb::object grad = held.stand_in.attr("grad");
+    parameter.grad = grad.is_none() ? std::nullopt : std::optional(view(grad, "the gradient of " + name));
+  }
+  held.device = parameter.weight.device;
   parameters_.push_back(parameter);
 }
 
-void Adapter::localize(Held& held, Parameter& parameter, nb::handle options) {
-  const std::string name = describe(parameter.id.value_or(0));
-  held.local = host_.attr("localize")(held.parameter, held.grad, options, name);
-  if (held.local.is_none()) return;
-  parameter.weight = view(held.local.attr("weight"), name);
-  const nb::object grad = held.local.attr("grad");
-  parameter.grad = grad.is_none() ? std::nullopt : std::optional(view(grad, "the gradient of " + name));
-  if (const nb::object shard = held.local.attr("shard"); !shard.is_none()) {
-    parameter.shard = &shards_.emplace_back(to_shard(shard));
+bool Adapter::read_in_place(Held& held, nb::handle placements, Parameter& parameter) {
+  static const nb::handle is_neg = interned("is_neg");
+  const std::optional<TensorView> weight =
+      try_view(held.is_dtensor ? local_tensor(held.parameter) : held.parameter);
+  if (!weight) return false;
+  parameter.weight = *weight;
+  if (held.grad.is_none()) return true;
+  nb::object grad = held.grad;
+  if (held.is_dtensor) {
+    static const nb::handle names[] = {interned("_spec"), interned("placements")};
+    const nb::object spec = nb::getattr(grad, names[0], nb::none());
+    if (spec.is_none() || !nb::getattr(spec, names[1]).equal(placements)) return false;
+    grad = local_tensor(grad);
   }
-  parameter.sharded_over = nb::cast<std::uint32_t>(held.local.attr("sharded_over"));
-  parameter.counted = nb::cast<bool>(held.local.attr("counted"));
-  if (const nb::object courier = held.local.attr("courier"); !courier.is_none()) {
-    const auto known = std::ranges::find_if(couriers_, [&](const Post& post) { return post.is(courier); });
-    parameter.courier = known != couriers_.end() ? &*known : &couriers_.emplace_back(courier);
-    parameter.owner = nb::cast<int>(held.local.attr("owner"));
-  }
+  parameter.grad = try_view(grad);
+  // Neither a ZeroTensor nor a lazily negated gradient holds its own values.
+  return parameter.grad && parameter.grad->data != nullptr && grad.attr(is_neg)().is(Py_False);
 }
 
 void Adapter::release() {
@@ -187,56 +139,49 @@ void Adapter::release() {
   shards_.clear();
   couriers_.clear();
   held_.clear();
-  host_.reset();
-  state_.reset();
+  driver_ = state_ = placements_ = {};
 }
 
 nb::list Adapter::originals() const {
   nb::list tensors;
-  for (const Parameter& parameter : parameters_) tensors.append(held_[parameter.id.value_or(0)].parameter);
+  for (const Parameter& p : parameters_) tensors.append(held_[position_[p.id.value_or(0)]].parameter);
   return tensors;
 }
 
-nb::handle Adapter::key(const char* name) {
-  for (const auto& [known, text] : keys_) {
-    if (known == name) return text;
-  }
-  return keys_.emplace_back(name, nb::steal(PyUnicode_InternFromString(name))).second;
+std::string Adapter::describe(const Held& held) {
+  return "parameter " +
+         (held.name ? "\"" + std::string(nb::str(held.name).c_str()) + "\"" : std::to_string(held.id));
 }
 
-std::string Adapter::describe(std::size_t id) const {
-  const nb::object& name = held_[id].name;
-  return "parameter " + (name ? "\"" + std::string(nb::str(name).c_str()) + "\"" : std::to_string(id));
+nb::object Adapter::stand_in(const Held& held) const {
+  if (held.stand_in) return held.stand_in;
+  return driver_.attr("stand_in")(held.parameter, nb::none(), held.group, describe(held));
 }
 
-std::optional<TensorView> Adapter::find(std::size_t parameter, const char* name) {
-  Held& held = held_[parameter];
+std::optional<TensorView> Adapter::find(std::size_t id, const char* name) {
+  const Held& own = held(id);
   nb::object tensor;
-  if (held.local) {
-    tensor = held.local.attr("find")(name);
-  } else if (held.state) {
-    tensor = item(held.state, key(name));
+  if (own.stand_in) {
+    tensor = own.stand_in.attr("find")(name);
+  } else if (own.state) {
+    tensor = item(own.state, interned(name));
   }
   if (!tensor || tensor.is_none()) return std::nullopt;
-  const std::optional<TensorView> found = try_view(tensor);
-  if (found && (held.local || found->device == held.device)) return found;
-  if (!held.local) tensor = host_.attr("adopt")(held.parameter, name);
-  return view(tensor, "the state '" + std::string(name) + "' of " + describe(parameter));
+  std::optional<TensorView> found = try_view(own.is_dtensor ? local_tensor(tensor) : tensor);
+  if (found && (own.stand_in || found->device == own.device)) return found;
+  if (!own.stand_in) tensor = driver_.attr("adopt")(own.parameter, name);
+  return view(tensor, "the state '" + std::string(name) + "' of " + describe(own));
 }
 
-TensorView Adapter::create(std::size_t parameter, const StateSpec& spec, Device /*device*/) {
-  Held& held = held_[parameter];
-  const nb::object tensor =
-      held.local ? held.local.attr("create")(spec) : host_.attr("create")(held.parameter, spec);
-  return view(tensor, "the new state of " + describe(parameter));
+TensorView Adapter::create(std::size_t id, const StateSpec& spec, Device /*device*/) {
+  const Held& own = held(id);
+  const nb::object tensor = own.stand_in || own.is_dtensor ? stand_in(own).attr("create")(spec)
+                                                           : driver_.attr("create")(own.parameter, spec);
+  return view(tensor, "the new state of " + describe(own));
 }
 
-void Adapter::convert(std::size_t parameter, const StateSpec& spec) {
-  const Held& held = held_[parameter];
-  const nb::object stand_in =
-      held.local ? held.local
-                 : host_.attr("stand_in")(held.parameter, nb::none(), held.options, describe(parameter));
-  stand_in.attr("convert")(spec.name, describe(parameter));
+void Adapter::convert(std::size_t id, const StateSpec& spec) {
+  stand_in(held(id)).attr("convert")(spec.name, describe(held(id)));
 }
 
 std::shared_ptr<void> Adapter::scratch(std::size_t bytes, Device device) {
@@ -256,12 +201,12 @@ void* Adapter::stream(Device device) {
   return current_stream(device);
 }
 
-Post::Post(nb::object courier)
-    : courier_(std::move(courier)),
+PythonCourier::PythonCourier(nb::handle courier)
+    : courier_(nb::borrow(courier)),
       size_(nb::cast<int>(courier_.attr("size"))),
       rank_(nb::cast<int>(courier_.attr("rank"))) {}
 
-void Post::send(const char* method, std::span<const Parcel> parcels) const {
+void PythonCourier::send(const char* method, std::span<const Parcel> parcels) const {
   const nb::gil_scoped_acquire gil;
   nb::list tuples;
   for (const auto& [id, part, whole] : parcels) {
@@ -270,7 +215,7 @@ void Post::send(const char* method, std::span<const Parcel> parcels) const {
   courier_.attr(method)(tuples);
 }
 
-void Ranks::all_gather(const TensorView& own, const TensorView& all) {
+void PythonCollective::all_gather(const TensorView& own, const TensorView& all) {
   const nb::gil_scoped_acquire gil;
   ranks_.attr("all_gather")(to_tensor(own), to_tensor(all));
 }

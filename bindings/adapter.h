@@ -1,4 +1,4 @@
-/// A torch optimizer's `param_groups` and `state`, as the engine wants to see them.
+/// A torch optimizer's parameters and `state`, as the engine wants to see them.
 #pragma once
 
 #include <deque>
@@ -10,18 +10,14 @@
 
 namespace schuss::python {
 
-/// The engine's options in one of torch's groups, which may hold anything else as well. `rule` serves if the
-/// group names none.
-Group read_group(nb::handle group, const std::string& rule);
-
 /// From `StandIn.shard`.
 Shard to_shard(nb::handle shard);
 
 /// A Python object with `size`, `rank`, `gather(parcels)` and `scatter(parcels)`. A parcel is a tuple of the
 /// parameter's id, its part, and its whole or None.
-class Post final : public Courier {
+class PythonCourier final : public Courier {
  public:
-  explicit Post(nb::object courier);
+  explicit PythonCourier(nb::handle courier);
 
   [[nodiscard]] bool is(nb::handle courier) const { return courier_.is(courier); }
   [[nodiscard]] int size() const override { return size_; }
@@ -36,16 +32,30 @@ class Post final : public Courier {
   int size_, rank_;
 };
 
-/// Plain parameters are read here, without a Python call. The rest go to `host.localize`, which returns
-/// plain stand-ins (see _step/driver.py).
+/// A Python object with `size` and `all_gather(own, all)`.
+class PythonCollective final : public Collective {
+ public:
+  explicit PythonCollective(nb::handle ranks)
+      : ranks_(nb::borrow(ranks)), size_(nb::cast<int>(ranks.attr("size"))) {}
+
+  [[nodiscard]] int size() const override { return size_; }
+  void all_gather(const TensorView& own, const TensorView& all) override;
+
+ private:
+  nb::object ranks_;
+  int size_;
+};
+
+/// Contiguous tensors, and the local tensors of DTensors, are read here without a Python call. For the rest
+/// `driver.localize` returns plain stand-ins (see _step/driver.py).
 class Adapter final : public Allocator {
  public:
   /// A group's number and a position in it.
   using ParameterIndex = std::pair<std::size_t, std::size_t>;
 
-  /// Reads the parameters at `only`, or all. Those that a step would leave alone are dropped if
-  /// `needs_grad`. They, `state` and `host` are held until `release`.
-  void read(const nb::list& groups, const nb::dict& state, nb::handle host, bool needs_grad,
+  /// Reads the parameters at `only`, or all, and drops those that have nothing to do. They, `state` and
+  /// `driver` are held until `release`.
+  void read(const nb::list& groups, const nb::dict& state, nb::handle driver, bool needs_grad,
             const std::optional<std::vector<ParameterIndex>>& only);
   void release();
 
@@ -54,44 +64,35 @@ class Adapter final : public Allocator {
   /// torch's tensors for `parameters()`.
   [[nodiscard]] nb::list originals() const;
 
-  std::optional<TensorView> find(std::size_t parameter, const char* name) override;
-  TensorView create(std::size_t parameter, const StateSpec& spec, Device device) override;
-  void convert(std::size_t parameter, const StateSpec& spec) override;
+  std::optional<TensorView> find(std::size_t id, const char* name) override;
+  TensorView create(std::size_t id, const StateSpec& spec, Device device) override;
+  void convert(std::size_t id, const StateSpec& spec) override;
   std::shared_ptr<void> scratch(std::size_t bytes, Device device) override;
   void* stream(Device device) override;
 
  private:
   struct Held {
-    nb::object parameter, name, grad, state, local, options;
-    Device device;
+    std::size_t id;
+    nb::object parameter, group, name = {}, grad = {}, state = {}, stand_in = {};
+    bool is_dtensor = false;
+    Device device = {};
   };
 
-  void add(Held held, std::size_t group, std::size_t id, nb::handle options, bool main_grad, bool needs_grad);
-  void localize(Held& held, Parameter& parameter, nb::handle options);
-  nb::handle key(const char* name);
-  [[nodiscard]] std::string describe(std::size_t id) const;
+  void add(Held& held, std::size_t group, bool needs_grad);
+  /// Fills in the weight and the gradient, if the engine can use them where they lie.
+  static bool read_in_place(Held& held, nb::handle placements, Parameter& parameter);
+  [[nodiscard]] Held& held(std::size_t id) { return held_[position_[id]]; }
+  [[nodiscard]] nb::object stand_in(const Held& held) const;
+  [[nodiscard]] static std::string describe(const Held& held);
 
-  nb::object host_, state_;
-  bool plain_ = true;
+  nb::object driver_, state_, placements_;
+  bool in_place_ = true;
   std::size_t count_ = 0;
-  std::vector<Held> held_;  ///< By id.
+  std::vector<Held> held_;
+  std::vector<std::size_t> position_;  ///< In `held_`, by id.
   std::vector<Parameter> parameters_;
   std::deque<Shard> shards_;
-  std::deque<Post> couriers_;
-  std::vector<std::pair<const char*, nb::object>> keys_;
-};
-
-/// A Python object with `size` and `all_gather(own, all)`.
-class Ranks final : public Collective {
- public:
-  explicit Ranks(nb::object ranks) : ranks_(std::move(ranks)), size_(nb::cast<int>(ranks_.attr("size"))) {}
-
-  [[nodiscard]] int size() const override { return size_; }
-  void all_gather(const TensorView& own, const TensorView& all) override;
-
- private:
-  nb::object ranks_;
-  int size_;
+  std::deque<PythonCourier> couriers_;
 };
 
 }  // namespace schuss::python

@@ -1,4 +1,4 @@
-/// schuss::Optimizer for _optimizer.py.
+/// schuss::Optimizer for _step/driver.py.
 #include "engine.h"
 
 #include <nanobind/stl/optional.h>
@@ -11,6 +11,7 @@
 
 #include "adapter.h"
 #include "algebra.h"
+#include "groups.h"
 #include "schuss/runtime.h"
 #include "values.h"
 
@@ -22,23 +23,23 @@ using Ids = std::vector<std::size_t>;
 
 class Engine {
  public:
-  explicit Engine(std::string rule) : rule_(std::move(rule)) {}
+  explicit Engine(std::string rule) : groups_(std::move(rule)) {}
 
   /// Returns the parameters that take part. Other threads wait until this one calls `release`.
-  nb::list begin(const nb::list& groups, const nb::dict& state, nb::handle host, std::string_view operation,
-                 bool needs_grad, int threads, nb::handle loss, std::optional<std::int64_t> tokens, int part,
+  nb::list begin(const nb::list& groups, const nb::dict& state, nb::handle driver, int threads,
+                 std::string_view operation, bool needs_grad, nb::handle loss,
+                 std::optional<std::int64_t> tokens, int part,
                  const std::optional<std::vector<Adapter::ParameterIndex>>& only, nb::handle grad_scale,
                  nb::handle found_inf) {
     const auto scalar = [](nb::handle tensor, const char* what) {
       return tensor.is_none() ? std::nullopt : std::optional(view(tensor, what));
     };
     stepping_ = exclusive();
-    adapter_.read(groups, state, host, needs_grad, only);
-    ranks_.clear();
+    adapter_.read(groups, state, driver, needs_grad, only);
     std::vector<Collective*> axes;
-    for (const nb::handle axis : host.attr("axes")) axes.push_back(&ranks_.emplace_back(nb::borrow(axis)));
-    const nb::object norm_group = host.attr("norm_group");
-    optimizer_.begin(read_groups(groups), adapter_.parameters(),
+    for (const nb::handle axis : driver.attr(interned("axes"))) axes.push_back(&ranks_.emplace_back(axis));
+    const nb::object norm_group = driver.attr(interned("norm_group"));
+    optimizer_.begin(groups_.read(groups), adapter_.parameters(),
                      {.threads = threads,
                       .loss = scalar(loss, "'loss'"),
                       .tokens = tokens,
@@ -53,10 +54,10 @@ class Engine {
     return adapter_.originals();
   }
 
-  void allocate(const nb::list& groups, const nb::dict& state, nb::handle host) {
-    const auto lock = exclusive();
-    adapter_.read(groups, state, host, true, {});
-    optimizer_.allocate(read_groups(groups), adapter_.parameters());
+  void allocate(const nb::list& groups, const nb::dict& state, nb::handle driver) {
+    stepping_ = exclusive();
+    adapter_.read(groups, state, driver, true, {});
+    optimizer_.allocate(groups_.read(groups), adapter_.parameters());
   }
 
   void release() {
@@ -66,24 +67,23 @@ class Engine {
     stepping_ = {};
   }
 
-  /// Calls `work(optimizer)` without the GIL.
-  template <class Work>
-  auto run(Work work) {
+  /// Calls a method of the optimizer without the GIL.
+  template <class Method, class... Arguments>
+  auto run(Method method, const Arguments&... arguments) {
     const nb::gil_scoped_release no_gil;
     const std::lock_guard lock(mutex_);
-    return work(optimizer_);
+    return (optimizer_.*method)(arguments...);
+  }
+
+  template <class Method, class... Arguments>
+  auto run_on_groups(Method method, const nb::list& groups, const Arguments&... arguments) {
+    const auto lock = exclusive();
+    return run(method, groups_.read(groups), arguments...);
   }
 
   std::optional<std::string> take_warning() {
     const auto lock = exclusive();
     return optimizer_.take_warning();
-  }
-
-  [[nodiscard]] std::vector<Group> read_groups(const nb::list& groups) const {
-    std::vector<Group> all;
-    all.reserve(groups.size());
-    for (const nb::handle group : groups) all.push_back(read_group(group, rule_));
-    return all;
   }
 
  private:
@@ -96,11 +96,11 @@ class Engine {
     return lock;
   }
 
-  std::string rule_;
   std::recursive_mutex mutex_;
   std::unique_lock<std::recursive_mutex> stepping_;
+  GroupReader groups_;
   Adapter adapter_;
-  std::deque<Ranks> ranks_;
+  std::deque<PythonCollective> ranks_;
   Optimizer optimizer_{adapter_};
 };
 
@@ -134,18 +134,18 @@ void bind_options(nb::module_& module) {
       .def_ro("owned", &StateSpec::owned);
   using Extents = std::vector<std::int64_t>;
   module.def("is_matrix_rule", [](nb::handle group, const std::string& rule) {
-    return is_matrix_rule(read_group(group, rule).options);
+    return is_matrix_rule(read_group(group, rule));
   });
   module.def("matrix_work", [](nb::handle group, const std::string& rule, const Extents& shape) {
-    return matrix_work(read_group(group, rule).options, Shape(shape));
+    return matrix_work(read_group(group, rule), Shape(shape));
   });
   module.def(
       "state_specs",
       [](nb::handle group, const std::string& rule, std::string_view dtype, const Extents& shape,
-         nb::handle place) {
-        const Shard shard = place.is_none() ? Shard{} : to_shard(place);
-        return state_specs(read_group(group, rule).options, dtype_named(dtype), Shape(shape),
-                           place.is_none() ? nullptr : &shard);
+         nb::handle fields) {
+        const Shard shard = fields.is_none() ? Shard{} : to_shard(fields);
+        return state_specs(read_group(group, rule), dtype_named(dtype), Shape(shape),
+                           fields.is_none() ? nullptr : &shard);
       },
       "group"_a, "rule"_a, "dtype"_a, "shape"_a, "shard"_a = nb::none());
 }
@@ -155,11 +155,12 @@ void bind_options(nb::module_& module) {
 void bind_engine(nb::module_& module) {
   module.def("version", &version);
   module.def("is_plain", &is_plain);
+  module.def("signature", &signature);
   module.def("instruction_set", &instruction_set);
   module.def("instruction_sets", &instruction_sets);
   module.def("precompile",
              [](int architecture, nb::handle group, std::string_view weight, std::string_view grad) {
-               const Options options = read_group(group, "").options;
+               const Options options = read_group(group, "");
                const nb::gil_scoped_release no_gil;
                return precompile(architecture, options, dtype_named(weight), dtype_named(grad));
              });
@@ -167,32 +168,27 @@ void bind_engine(nb::module_& module) {
 
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<std::string>())
-      .def("begin", &Engine::begin, "groups"_a, "state"_a, "host"_a, "operation"_a, "needs_grad"_a,
-           "threads"_a, "loss"_a.none(), "tokens"_a.none(), "part"_a = 0, "only"_a = nb::none(),
-           "grad_scale"_a = nb::none(), "found_inf"_a = nb::none())
+      .def("begin", &Engine::begin, "groups"_a, "state"_a, "driver"_a, "threads"_a, "operation"_a = "step",
+           "needs_grad"_a = true, "loss"_a = nb::none(), "tokens"_a = nb::none(), "part"_a = 0,
+           "only"_a = nb::none(), "grad_scale"_a = nb::none(), "found_inf"_a = nb::none())
       .def("allocate", &Engine::allocate)
       .def("release", &Engine::release)
-      .def("needs_measuring",
-           [](Engine& e) { return e.run([](Optimizer& o) { return o.needs_measuring(); }); })
-      .def("measure", [](Engine& e, const Ids& ids) { e.run([&](Optimizer& o) { o.measure(ids); }); })
-      .def("update", [](Engine& e, const Ids& ids) { e.run([&](Optimizer& o) { o.update(ids); }); })
-      .def("finish", [](Engine& e) { e.run([](Optimizer& o) { o.finish(); }); })
-      .def("metrics", [](Engine& e) { return e.run([](Optimizer& o) { return o.metrics(); }); })
+      .def("needs_measuring", [](Engine& e) { return e.run(&Optimizer::needs_measuring); })
+      .def("measure", [](Engine& e, const Ids& ids) { e.run(&Optimizer::measure, ids); })
+      .def("update", [](Engine& e, const Ids& ids) { e.run(&Optimizer::update, ids); })
+      .def("finish", [](Engine& e) { e.run(&Optimizer::finish); })
+      .def("metrics", [](Engine& e) { return e.run(&Optimizer::metrics); })
       .def("take_warning", &Engine::take_warning)
       .def("loss_scale",
            [](Engine& e, const nb::list& groups) {
-             const std::vector<Group> all = e.read_groups(groups);
-             return to_tensor(e.run([&](Optimizer& o) { return o.loss_scale(all); })).attr("clone")();
+             return to_tensor(e.run_on_groups(&Optimizer::loss_scale, groups)).attr("clone")();
            })
       .def("progress",
            [](Engine& e, const nb::list& groups) {
-             const std::vector<Group> all = e.read_groups(groups);
-             return to_python(e.run([&](Optimizer& o) { return o.progress(all); }));
+             return to_python(e.run_on_groups(&Optimizer::progress, groups));
            })
       .def("restore", [](Engine& e, const nb::list& groups, nb::handle progress) {
-        const std::vector<Group> all = e.read_groups(groups);
-        const Dict saved = to_dict(progress);
-        e.run([&](Optimizer& o) { o.restore(all, saved); });
+        e.run_on_groups(&Optimizer::restore, groups, to_dict(progress));
       });
 }
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <vector>
+#include <unordered_map>
 
 #include "schuss/value.h"
 
@@ -61,20 +61,18 @@ constexpr std::pair<Code, std::uint8_t> kTypes[] = {{Code::Float, 32}, {Code::Bf
                                                     {Code::Float, 64}, {Code::Int, 32},    {Code::Int, 16},
                                                     {Code::Int, 8},    {Code::UInt, 8}};
 
+}  // namespace
+
 bool is_tensor_or_parameter(nb::handle object) {
   return Py_TYPE(object.ptr()) == torch().tensor || Py_TYPE(object.ptr()) == torch().parameter;
 }
 
-}  // namespace
-
 bool is_plain(nb::handle object) {
   if (is_tensor_or_parameter(object)) return true;
-  if (!is_tensor(object)) return false;
+  if (PyObject_TypeCheck(object.ptr(), torch().tensor) == 0) return false;
   const nb::object own = object.type().attr("__torch_dispatch__");
   return own.is(nb::getattr(nb::handle(torch().tensor), "__torch_dispatch__"));
 }
-
-bool is_tensor(nb::handle object) { return PyObject_TypeCheck(object.ptr(), torch().tensor) != 0; }
 
 std::optional<TensorView> try_view(nb::handle tensor) {
   dltensor t;
@@ -148,6 +146,19 @@ void* current_stream(Device device) {
     throw nb::python_error();
   }
   return stream;
+}
+
+nb::handle interned(const char* text) {
+  static std::unordered_map<const char*, PyObject*> known;
+  PyObject*& string = known[text];
+  if (string == nullptr) string = PyUnicode_InternFromString(text);
+  return string;
+}
+
+nb::object item(nb::handle dict, nb::handle key) {
+  PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (value == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return nb::borrow(value);
 }
 
 }  // namespace schuss::python

@@ -14,7 +14,7 @@ namespace nb = nanobind;
 /// Whether the object is a tensor whose values lie in its own memory. A subclass that has a
 /// `__torch_dispatch__`, such as DTensor, may keep them anywhere.
 bool is_plain(nb::handle object);
-bool is_tensor(nb::handle object);
+bool is_tensor_or_parameter(nb::handle object);
 
 /// The tensor's memory, unless that is not a dense row-major array of a known type on a known device.
 std::optional<TensorView> try_view(nb::handle tensor);
@@ -28,5 +28,10 @@ nb::object to_tensor(const TensorView& view);
 nb::object to_tensor(const Array& array);
 
 void* current_stream(Device device);
+
+/// The Python string for a text that lasts as long as the program. It is found by the text's address.
+nb::handle interned(const char* text);
+/// Null if the dictionary lacks the key.
+nb::object item(nb::handle dict, nb::handle key);
 
 }  // namespace schuss::python

@@ -24,6 +24,7 @@ struct Group {
 struct Parameter {
   /// For messages and metrics. If empty, the id serves.
   std::string_view name = {};
+  /// Weights that share memory are updated one after the other. Their shards must do so on every rank.
   TensorView weight = {};
   /// Without one the parameter is left alone. It is never written.
   std::optional<TensorView> grad = {};
@@ -127,8 +128,8 @@ class Optimizer {
   void restore(std::span<const Group> groups, const Dict& progress);
 
  private:
-  class Engine;
-  std::unique_ptr<Engine> engine_;
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace schuss

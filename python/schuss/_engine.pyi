@@ -6,6 +6,7 @@ from torch import Tensor
 BLOCK: int
 
 def version() -> str: ...
+def signature(groups: list[dict[str, Any]], /) -> bytes: ...
 def is_plain(tensor: Tensor, /) -> bool: ...
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]: ...
@@ -49,19 +50,19 @@ class Engine:
         self,
         groups: list[dict[str, Any]],
         state: Mapping[Tensor, Any],
-        host: object,
-        operation: str,
-        needs_grad: bool,
+        driver: object,
         threads: int,
-        loss: Tensor | None,
-        tokens: int | None,
+        operation: str = "step",
+        needs_grad: bool = True,
+        loss: Tensor | None = None,
+        tokens: int | None = None,
         part: int = 0,
         only: Sequence[tuple[int, int]] | None = None,
         grad_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
     ) -> list[Tensor]: ...
     def allocate(
-        self, groups: list[dict[str, Any]], state: Mapping[Tensor, Any], host: object, /
+        self, groups: list[dict[str, Any]], state: Mapping[Tensor, Any], driver: object, /
     ) -> None: ...
     def release(self) -> None: ...
     def needs_measuring(self) -> bool: ...

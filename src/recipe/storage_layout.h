@@ -1,6 +1,8 @@
 /// How one parameter is stored: the format of each plane, and the state tensors that this takes.
 #pragma once
 
+#include <tuple>
+
 #include "recipe/settings.h"
 
 namespace schuss {
@@ -15,6 +17,12 @@ struct StorageLayout {
   /// Throws Error for a type or a way of sharding that the options do not allow. The message is a predicate,
   /// to be put after the parameter's name.
   StorageLayout(const Settings& settings, DType dtype, const Shape& shape, const Shard* shard);
+
+  /// All that a layout takes from the settings. A new learning rate or beta leaves it as it is.
+  static auto inputs(const Settings& s) {
+    return std::tuple(s.rule, s.matrix, s.master, s.state_dtype, s.record.max_grad_norm_ratio != kUnset,
+                      s.rule->unused(s.record.options, false), s.rule->unused(s.record.options, true));
+  }
 
   /// Calls `visit(StateSpec, StateRole)` for each state tensor.
   template <class Visit>

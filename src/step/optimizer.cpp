@@ -1,13 +1,33 @@
 #include "schuss/optimizer.h"
 
 #include "schuss/runtime.h"
-#include "step/engine.h"
+#include "step/active_step.h"
 
 namespace schuss {
 
 const char* version() { return SCHUSS_VERSION; }
 
-Optimizer::Optimizer(Allocator& allocator) : engine_(std::make_unique<Engine>(allocator)) {}
+struct Optimizer::Impl : Persistent {
+  using Persistent::Persistent;
+
+  /// Ends the step in progress.
+  const GroupTable& read(std::span<const Group> given) {
+    step.reset();
+    groups.read(given);
+    return groups;
+  }
+
+  template <class... Arguments>
+  void run_stage(void (ActiveStep::*stage)(Arguments...), std::type_identity_t<Arguments>... arguments) {
+    if (!step) throw Error("no step is in progress. Call begin() first.");
+    (*step.*stage)(arguments...);
+    step->submit();
+  }
+
+  std::optional<ActiveStep> step;
+};
+
+Optimizer::Optimizer(Allocator& allocator) : impl_(std::make_unique<Impl>(allocator)) {}
 Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
@@ -20,47 +40,39 @@ void Optimizer::step(std::span<const Group> groups, std::span<const Parameter> p
 
 void Optimizer::begin(std::span<const Group> groups, std::span<const Parameter> parameters,
                       const StepInputs& inputs) {
-  engine_->begin(groups, parameters, inputs);
+  impl_->read(groups);
+  impl_->step.emplace(*impl_, groups, parameters, inputs);
 }
 
-bool Optimizer::needs_measuring() const { return engine_->needs_measuring(); }
-
-void Optimizer::measure(std::span<const std::size_t> ids) {
-  engine_->measure(ids);
-  engine_->submit();
-}
-
-void Optimizer::reduce() {
-  engine_->reduce();
-  engine_->submit();
-}
-
-void Optimizer::decide() {
-  engine_->decide();
-  engine_->submit();
-}
-
-void Optimizer::update(std::span<const std::size_t> ids) {
-  engine_->update(ids);
-  engine_->submit();
-}
-
-void Optimizer::finish() {
-  engine_->update({});
-  engine_->submit();
-}
+bool Optimizer::needs_measuring() const { return impl_->step && impl_->step->needs_measuring(); }
+void Optimizer::measure(std::span<const std::size_t> ids) { impl_->run_stage(&ActiveStep::measure, ids); }
+void Optimizer::reduce() { impl_->run_stage(&ActiveStep::reduce); }
+void Optimizer::decide() { impl_->run_stage(&ActiveStep::decide); }
+void Optimizer::update(std::span<const std::size_t> ids) { impl_->run_stage(&ActiveStep::update, ids); }
+void Optimizer::finish() { impl_->run_stage(&ActiveStep::update, std::nullopt); }
 
 void Optimizer::allocate(std::span<const Group> groups, std::span<const Parameter> parameters) {
-  engine_->allocate(groups, parameters);
+  const StepOutline everything = {.takes_part = std::vector<bool>(groups.size(), true)};
+  ParameterTable& table = impl_->parameters;
+  table.attach_state(table.select(impl_->read(groups), everything, parameters, 32), true);
 }
 
-Metrics Optimizer::metrics() { return engine_->metrics(); }
-std::optional<std::string> Optimizer::take_warning() { return engine_->take_warning(); }
-TensorView Optimizer::loss_scale(std::span<const Group> groups) { return engine_->loss_scale(groups); }
-Dict Optimizer::progress(std::span<const Group> groups) { return engine_->progress(groups); }
+Metrics Optimizer::metrics() {
+  return impl_->step && impl_->step->is_half_done() ? Metrics() : impl_->last.metrics(impl_->parameters);
+}
+
+std::optional<std::string> Optimizer::take_warning() {
+  return impl_->last.take_warning(impl_->queues, impl_->parameters);
+}
+
+TensorView Optimizer::loss_scale(std::span<const Group> groups) {
+  return impl_->run.loss_scale(impl_->read(groups));
+}
+
+Dict Optimizer::progress(std::span<const Group> groups) { return impl_->run.save(impl_->read(groups)); }
 
 void Optimizer::restore(std::span<const Group> groups, const Dict& progress) {
-  engine_->restore(groups, progress);
+  impl_->run.restore(impl_->read(groups), progress);
 }
 
 }  // namespace schuss

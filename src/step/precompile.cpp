@@ -2,7 +2,7 @@
 
 #include "schuss/runtime.h"
 #include "step/backend.h"
-#include "step/bind.h"
+#include "step/sweep_kind.h"
 
 namespace schuss {
 
@@ -21,12 +21,9 @@ void add_variants(const Options& options, DType weight, DType grad, bool metrics
   for (const Shape& shape : {Shape{8}, Shape{1 << 20}, Shape{8, 8}, Shape{1024, 1024}}) {
     const SweepKind kind =
         about(shape, [&] { return SweepKind::of(StorageLayout(sweeps, weight, shape, nullptr), grad); });
-    add(kind.measure(false));
     for (const rules::Access& access : settings.rule->passes)
       std::ranges::for_each(kind.sweeps(access.operation, false), add);
-    if (!metrics) continue;
-    add(kind.measure(true));
-    std::ranges::for_each(kind.sweeps("step", true), add);
+    if (metrics) std::ranges::for_each(kind.sweeps("step", true), add);
   }
   if (settings.matrix && !settings.matrix->inner.empty()) {
     add_variants(settings.matrix->inner, DType::float32, DType::float32, false, variants);

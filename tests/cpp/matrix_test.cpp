@@ -158,7 +158,7 @@ TEST_F(MatrixRules, AStepThatRunsOutOfMemoryAtAnyAllocationChangesNothing) {
       {{"rule", "soap"}, {"precondition_frequency", 2}, {"normalize_grads", true}},
       {{"rule", "soap"}, {"precondition_frequency", 2}, {"max_precond_dim", 100}},
       {{"rule", "galore_adamw"}, {"rank", 1000}, {"proj_type", "full"}},
-      {{"rule", "galore_adamw"}, {"rank", 3}, {"proj_type", "reverse_std"}}};
+      {{"rule", "galore_adafactor"}, {"rank", 3}, {"proj_type", "reverse_std"}}};
   const std::pair<Options, std::vector<Shape>> models[] = {
       {{}, {{96, 96}, {0, 3}, {5, 3}, {96, 96}}},
       {{{"transposed", true}}, {{40, 160}}},

@@ -127,7 +127,6 @@ TEST(Optimizer, BadInputIsNamedAndLeavesTheLastStepAsItWas) {
       {"has the id of an earlier one", [](Trainee& t) { t.parameters[3].id = 0; }},
       {"parameter 3 has no memory", [](Trainee& t) { t.parameters[3].weight.data = nullptr; }},
       {"but its gradient is", [](Trainee& t) { t.parameters[3].grad = t.parameters[0].grad; }},
-      {"shares memory", [](Trainee& t) { t.parameters.push_back(t.parameters[0]); }},
       {"has the state 'exp_avg'", [](Trainee& t) { std::swap(t.parameters[0], t.parameters[1]); }},
       {"'lr' is float32", [](Trainee& t) {
          t.groups.push_back({t.groups[0].options, t.parameters[0].weight});

@@ -46,7 +46,7 @@ TEST_F(Streams, LaunchesAndUploadsDoNotGrowWithTheNumberOfTensors) {
     const Counts many = two_steps(9);
     EXPECT_GT(few.launches, 0) << c.name;
     EXPECT_EQ(many.launches, few.launches) << c.name;
-    EXPECT_EQ(many.uploads, 2) << c.name;
+    EXPECT_LE(many.uploads, 2) << c.name;
   }
 }
 

@@ -79,7 +79,9 @@ def test_it_trains_as_if_it_had_been_in_its_group_all_along(recipe, scheduler):
     assert not torch.equal(late.tokens.weight, Net().tokens.weight)
 
 
-@pytest.mark.parametrize("options", [{"schedule": {"name": "cosine", "total_steps": 9}}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"schedule": {"name": "cosine", "total_steps": 9}}, {"in_backward": True}], ids=str
+)
 def test_its_first_gradient_is_not_lost(options):
     late, early = Net().at(0), Net()
     for model in (late, early):

@@ -90,7 +90,7 @@ BAD_PARAMETERS = {
     "has 9 dimensions": lambda good: with_grad(good.new_ones([1] * 9)),
     "has no memory": lambda good: without_memory(with_grad(good.clone())),
     "has a gradient without": lambda good: with_grad(good.clone(), without_memory(good.clone())),
-    'shares memory with parameter "good"': lambda good: with_grad(good[1:]),
+    "is an expanded view, or": lambda good: with_grad(good.flatten().clone().unfold(0, 4, 2)),
 }
 
 

@@ -167,13 +167,6 @@ def test_an_interrupt_between_buckets_leaves_a_whole_step(device, monkeypatch):
     assert_agree(optimizers)
 
 
-def test_parameters_that_share_memory_are_refused(device):
-    weight = torch.ones(4, device=device)
-    opt = schuss.SGD([torch.nn.Parameter(weight), torch.nn.Parameter(weight)], offload=True)
-    with pytest.raises(ValueError, match="parameter 1 shares memory with parameter 0"):
-        run(opt, [0])
-
-
 def test_capturing_an_offloaded_step_is_refused():
     with pytest.raises(ValueError, match="'offload' cannot go with 'capturable'"):
         schuss.AdamW(parameters(), offload=True, capturable=True)

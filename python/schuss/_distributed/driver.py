@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,11 +14,25 @@ from schuss._distributed import agreement, buckets
 from schuss._distributed.collectives import Axis, largest
 from schuss._distributed.owners import owned_state
 from schuss._distributed.rank_plan import LocalShard, PlacedParameter, RankPlan
-from schuss._step.driver import Group, StandIn, State, StepDriver, check_plain
+from schuss._step.driver import Group, Placement, Shard, StandIn, StepDriver, check_plain
+
+if TYPE_CHECKING:
+    from schuss._step.optimizer import Optimizer
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _fields(local_shard: LocalShard) -> Shard:
+    return local_shard.whole, local_shard.offset, local_shard.even_columns
+
+
+def _placement(placed: PlacedParameter) -> Placement:
+    param, own = placed.param, placed.local_shard
+    in_place = own is not None and isinstance(param, DTensor) and local_tensor(param).shape == own.shape
+    shard, placements = _fields(own) if own else None, own.placements if own and in_place else None
+    return Placement(shard, placed.sharded_over, placed.counted, placed.courier, placed.owner, placements)
 
 
 class ShardedStandIn(StandIn):
@@ -33,9 +47,9 @@ class ShardedStandIn(StandIn):
         group: Group,
     ) -> None:
         self.local_shard = local_shard
-        self.shard = (local_shard.whole, local_shard.offset, local_shard.even_columns)
-        self.sharded_over = placed.sharded_over
+        self.shard = _fields(local_shard)
         super().__init__(driver, placed.param, grad, group)
+        self.writes_back |= placed.sharers is not None
 
     def part(self, tensor: Tensor) -> Tensor:
         tensor = local_tensor(tensor).detach()
@@ -77,35 +91,40 @@ def _by_sharers(parameters: Iterable[PlacedParameter]) -> Iterable[tuple[Axis, l
 
 
 class ShardedDriver(StepDriver):
-    plain = False
-
-    def __init__(self, state: State, rule: str, groups: list[Group], plan: RankPlan) -> None:
-        super().__init__(state, rule)
-        self.axes, self.norm_group = plan.axes, plan.norm_group
-        self._groups, self._plan = groups, plan
+    def __init__(self, optimizer: "Optimizer", plan: RankPlan) -> None:
+        super().__init__(optimizer)
+        self.plan, self.axes, self.norm_group = plan, plan.axes, plan.norm_group
+        self.placements = [_placement(placed) for placed in plan.parameters.values()]
         self._means: dict[int, Tensor | None] = {}
 
-    def prepare(self, needs_grad: bool) -> None:
-        if not self._plan.agreed:
-            agreement.check(self._plan, self._groups, self.rule)
-            self._plan.agreed = True
+    def step(self, engine: _engine.Engine, **inputs: Any) -> list[Tensor]:
+        self._agree()
+        try:
+            if inputs.get("needs_grad", True) and any(group.get("reduce_grads") for group in self.groups):
+                reduced = [
+                    p for p in self.plan.parameters.values() if self.groups[p.group].get("reduce_grads")
+                ]
+                self._means = dict.fromkeys(id(placed.param) for placed in reduced)
+                for sharers, found in _by_sharers(placed for placed in reduced if placed.param.requires_grad):
+                    self._reduce(found, sharers)
+            return super().step(engine, **inputs)
+        finally:
+            self._means = {}
+
+    def _agree(self) -> None:
+        if not self.plan.agreed:
+            agreement.check(self.plan, self.groups, self.rule)
+            self.plan.agreed = True
             self._drop_what_others_own()
-        if needs_grad and any(group.get("reduce_grads") for group in self._groups):
-            parameters = [
-                m for m in self._plan.parameters.values() if self._groups[m.group].get("reduce_grads")
-            ]
-            self._means = dict.fromkeys(id(placed.param) for placed in parameters)
-            for sharers, found in _by_sharers(m for m in parameters if m.param.requires_grad):
-                self._reduce(found, sharers)
 
     def only_zeros(self, grads: Sequence[Tensor]) -> bool:
-        self.prepare(needs_grad=False)
+        self._agree()
         nonzero = bool(grads) and not super().only_zeros([local_tensor(grad) for grad in grads])
-        own = torch.tensor([bool(grads), nonzero], dtype=torch.float32)
-        return largest(own, self._plan.everyone).tolist() == [1, 0]
+        own = torch.tensor([bool(grads), nonzero], dtype=torch.float32, device="cpu")
+        return largest(own, self.plan.everyone).tolist() == [1, 0]
 
     def stand_in(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
-        placed = self._plan.parameters[id(param)]
+        placed = self.plan.parameters[id(param)]
         if placed.local_shard is None:
             stand_in = super().stand_in(param, grad, group, name)
         else:
@@ -114,43 +133,53 @@ class ShardedDriver(StepDriver):
                 grad = _placed_like(grad, param)
                 check_plain(grad, f"the gradient of {name}")
             stand_in = ShardedStandIn(self, placed, placed.local_shard, grad, group)
-        stand_in.counted, stand_in.courier, stand_in.owner = placed.counted, placed.courier, placed.owner
+        stand_in.is_owner = placed.is_owner
         return stand_in
 
-    def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn | None:
-        grad = self._means.get(id(param), grad)
-        if grad is None and param.requires_grad and self._plan.parameters[id(param)].sharded_over:
-            # Another rank may have a gradient, and will wait for this one's sums.
-            self.stand_ins.append(self.stand_in(param, None, group, name))
-            return self.stand_ins[-1]
-        return super().localize(param, grad, group, name)
+    def localize(
+        self, number: int, param: Tensor, grad: Tensor | None, group: Group, name: str
+    ) -> StandIn | None:
+        return super().localize(number, param, self._means.get(id(param), grad), group, name)
+
+    def _takes_part_without_gradient(self, param: Tensor) -> bool:
+        """Another rank may have a gradient, and will wait for this one's sums."""
+        return param in self.state or (
+            param.requires_grad and self.plan.parameters[id(param)].sharded_over != 0
+        )
+
+    def adopt(self, param: Tensor, name: str, device: torch.device | None = None) -> Any:
+        entry = self.state[param][name]
+        if name == "step" or not isinstance(entry, DTensor):
+            return super().adopt(param, name, device)
+        entry._local_tensor = entry._local_tensor.contiguous()
+        return entry._local_tensor
 
     def with_owned(self, param: Tensor, entries: dict[str, Any]) -> dict[str, Any]:
-        placed = self._plan.parameters[id(param)]
+        placed = self.plan.parameters[id(param)]
         if placed.courier is None or not (keys := self._owned(placed)):
             return entries
         owned = {key: entry for key, entry in entries.items() if key in keys}
         return {**entries, **placed.courier.announce(placed.owner, owned)}
 
-    def run(self, engine: _engine.Engine) -> None:
-        super().run(engine)
-        parameters = (self._plan.parameters[id(stand_in.param)] for stand_in in self.stand_ins)
+    def _write_back(self, stand_ins: list[StandIn]) -> None:
+        super()._write_back(stand_ins)
+        parameters = (self.plan.parameters[id(stand_in.param)] for stand_in in stand_ins)
         for sharers, found in _by_sharers(placed for placed in parameters if placed.sharded_over):
             buckets.gather([_cut_first(placed.param, placed) for placed in found], sharers)
 
     def _owned(self, placed: PlacedParameter) -> set[str]:
-        return owned_state(placed.param, self._groups[placed.group], self.rule)
+        return owned_state(placed.param, self.groups[placed.group], self.rule)
 
     def _drop_what_others_own(self) -> None:
         """Left from before the matrix had an owner, it would grow stale and could end up in a checkpoint."""
-        for placed in self._plan.parameters.values():
+        for placed in self.plan.parameters.values():
             if not placed.is_owner and (entries := self.state.get(placed.param)):
                 for key in self._owned(placed):
                     entries.pop(key, None)
 
     def _grad(self, placed: PlacedParameter) -> Tensor | None:
         main = (
-            getattr(placed.param, "main_grad", None) if self._groups[placed.group].get("main_grad") else None
+            getattr(placed.param, "main_grad", None) if self.groups[placed.group].get("main_grad") else None
         )
         grad = placed.param.grad if main is None else main
         if grad is not None:

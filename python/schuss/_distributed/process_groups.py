@@ -12,7 +12,7 @@ from torch import Tensor
 from schuss import _engine
 from schuss._distributed.collectives import is_distributed, is_process_group
 from schuss._distributed.owners import Ownership, averaged_by, owned_state
-from schuss._step.driver import Group, State, StepDriver
+from schuss._step.driver import Group
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -61,24 +61,13 @@ class ProcessGroups:
             and not owned_state(param, group, rule)
         )
 
-    def driver(self, groups: list[Group], state: State, rule: str) -> StepDriver | None:
-        """None if this rank can step by itself, as under DDP."""
-        plan = self.rank_plan(groups, rule)
-        if plan is None:
-            return None
-        from schuss._distributed.driver import ShardedDriver
-
-        return ShardedDriver(state, rule, groups, plan)
-
     def rank_plan(self, groups: list[Group], rule: str) -> RankPlan | None:
+        """None if this rank can step by itself, as under DDP."""
         if not is_distributed():
             return None
         # A plan holds on to its parameters, so their ids cannot come to mean others.
-        signature = [
-            ([g.get(key) for key in _LAID_OUT], [(id(p), type(p), p.requires_grad) for p in g["params"]])
-            for g in groups
-        ]
-        if signature != self._signature or (self._layout is not None and self._layout.is_stale()):
+        signature = [_engine.signature(groups), *(group.get(key) for group in groups for key in _LAID_OUT)]
+        if signature != self._signature:
             self._layout = self._lay_out(groups, rule)
             self._signature = signature
         return self._layout

@@ -216,9 +216,6 @@ class RankPlan:
             for axis in placed.spans
         )
 
-    def is_stale(self) -> bool:
-        return any(m.seen != (m.param.dtype, m.param.device) for m in self.parameters.values())
-
     def _axis(self, group: ProcessGroup | None) -> Axis:
         if group not in self._axis_of_group:
             axis = Axis(group)

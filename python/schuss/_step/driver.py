@@ -1,15 +1,21 @@
-"""Plain, contiguous stand-ins for parameters that the engine cannot read as they are."""
+"""Runs a step in the engine, with plain, contiguous stand-ins for parameters that it cannot read in place."""
 
+import functools
+import os
+import weakref
 from collections.abc import Iterable, MutableMapping, Sequence
 from numbers import Real
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from schuss import _engine
 from schuss._checkpoint.formats import scale_name
-from schuss._step import assigned_state
+from schuss._step import assigned_state, shared_memory
+
+if TYPE_CHECKING:
+    from schuss._step.optimizer import Optimizer
 
 Group = dict[str, Any]
 State = MutableMapping[Tensor, dict[str, Any]]
@@ -62,8 +68,8 @@ def check_parameter(param: Tensor, grad: Tensor | None, name: str) -> None:
     check_plain(param, name)
     if grad is not None:
         check_plain(grad, f"the gradient of {name}")
-    if any(step == 0 and size > 1 for step, size in zip(param.stride(), param.shape, strict=True)):
-        raise ValueError(f"{name} is an expanded view, whose elements share memory. Clone it.")
+    if not param.is_contiguous() and shared_memory.overlaps_itself(param):
+        raise ValueError(f"{name} is an expanded view, or its elements share memory otherwise. Clone it.")
 
 
 def owned_keys(specs: Iterable[_engine.StateSpec]) -> set[str]:
@@ -90,6 +96,20 @@ class Courier(Protocol):
     def scatter(self, parcels: list[Parcel]) -> None: ...
 
 
+Shard = tuple[Sequence[int], Sequence[int], bool]  # the fields of schuss::Shard
+
+
+class Placement(NamedTuple):
+    """A parameter's fields of schuss::Parameter among many ranks. The bindings read them by position."""
+
+    shard: Shard | None
+    sharded_over: int
+    counted: bool
+    courier: Courier | None
+    owner: int
+    placements: object  # of a DTensor whose local tensor is the shard, or else None
+
+
 class StandIn:
     """One parameter for the length of one step. The bindings read its attributes.
 
@@ -97,11 +117,8 @@ class StandIn:
     if no state depends on rows. Anything else goes through a copy, which `commit` writes back.
     """
 
-    shard: tuple[Sequence[int], Sequence[int], bool] | None = None  # the fields of schuss::Shard
-    sharded_over = 0
-    counted = True
-    courier: Courier | None = None
-    owner = 0
+    shard: Shard | None = None
+    is_owner = True
 
     def __init__(self, driver: "StepDriver", param: Tensor, grad: Tensor | None, group: Group) -> None:
         self.driver, self.param, self.group = driver, param, group
@@ -115,11 +132,8 @@ class StandIn:
             if self._is_elementwise(weight.shape) and self._is_elementwise(weight.permute(order).shape):
                 self._order = order
         self.weight = self._writable(weight)
+        self.writes_back = bool(self._copies)  # whether the engine's result has yet to reach the parameter
         self.grad = None if grad is None else _readable(self._ordered(self.part(grad)))
-
-    @property
-    def is_owner(self) -> bool:
-        return self.courier is None or self.owner == self.courier.rank
 
     def part(self, tensor: Tensor) -> Tensor:
         """What this rank updates of the parameter or its gradient."""
@@ -165,6 +179,10 @@ class StandIn:
         assigned_state.convert(self, key, name)
         self._found.pop(key, None)
 
+    def reload(self) -> None:
+        for original, copy in self._copies:
+            copy.copy_(original)
+
     def commit(self) -> None:
         for original, copy in self._copies:
             original.copy_(copy)
@@ -185,19 +203,56 @@ class StandIn:
         return self._copies[-1][1]
 
 
-class StepDriver:
-    """What the bindings call back into during one step, and how that step's stages are run."""
+@functools.cache
+def _keep_forks_to_one_thread() -> None:
+    """A step leaves OpenMP with threads that a forked child lacks, and torch would wait for them there."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
-    plain = True  # whether a contiguous, plain parameter needs no StandIn
+
+class StepDriver:
+    """Runs an optimizer's steps; the bindings call back into it. It holds no tensor between steps."""
+
+    reads_in_place = True  # whether the bindings may read a contiguous parameter without a StandIn
+    placements: list[Placement] | None = None  # by the engine's id
     axes: Sequence[Ranks] = ()
     norm_group: Ranks | None = None
 
-    def __init__(self, state: State, rule: str) -> None:
-        self.state, self.rule = state, rule
-        self.stand_ins: list[StandIn] = []
+    def __init__(self, optimizer: "Optimizer") -> None:
+        self._optimizer: Optimizer = weakref.proxy(optimizer)
+        self.rule = optimizer._rule
+        self.stand_ins: dict[int, StandIn] = {}  # of the step in progress, by the engine's id
 
-    def prepare(self, needs_grad: bool) -> None:
-        """What has to happen before a step can begin."""
+    @property
+    def state(self) -> State:
+        return self._optimizer.state
+
+    @property
+    def groups(self) -> list[Group]:
+        return self._optimizer.param_groups
+
+    def step(self, engine: _engine.Engine, **inputs: Any) -> list[Tensor]:
+        """Runs a step, a part of one or another operation, and returns the parameters that took part.
+        `inputs` are keywords of `engine.begin`."""
+        threads = torch.get_num_threads()
+        if threads > 1:
+            _keep_forks_to_one_thread()
+        try:
+            params = engine.begin(self.groups, self.state, self, threads, **inputs)
+            # So that autograd notices a backward pass through a graph that saw the old weights.
+            torch.autograd.graph.increment_version(params)
+            self.run(engine, self._sharing_memory(params) if self.stand_ins else ())
+            return params
+        finally:
+            self.stand_ins.clear()
+            engine.release()
+
+    def allocate(self, engine: _engine.Engine) -> None:
+        """Creates the state that a step would."""
+        try:
+            engine.allocate(self.groups, self.state, self)
+        finally:
+            self.stand_ins.clear()
+            engine.release()
 
     def only_zeros(self, grads: Sequence[Tensor]) -> bool:
         return bool(grads) and not any(grad.is_sparse or grad.any() for grad in grads)
@@ -206,11 +261,16 @@ class StepDriver:
         check_parameter(param, grad, name)
         return StandIn(self, param, grad, group)
 
-    def localize(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn | None:
-        if grad is None and param not in self.state:
+    def localize(
+        self, number: int, param: Tensor, grad: Tensor | None, group: Group, name: str
+    ) -> StandIn | None:
+        if grad is None and not self._takes_part_without_gradient(param):
             return None
-        self.stand_ins.append(self.stand_in(param, grad, group, name))
-        return self.stand_ins[-1]
+        self.stand_ins[number] = self.stand_in(param, grad, group, name)
+        return self.stand_ins[number]
+
+    def _takes_part_without_gradient(self, param: Tensor) -> bool:
+        return param in self.state
 
     def with_owned(self, param: Tensor, entries: dict[str, Any]) -> dict[str, Any]:
         """A copy of a parameter's state, completed by what another rank keeps as its owner."""
@@ -233,11 +293,28 @@ class StepDriver:
         self.state[param][name] = entry
         return entry
 
-    def run(self, engine: _engine.Engine) -> None:
-        """Runs a step that has begun."""
+    def run(self, engine: _engine.Engine, sharing_memory: Sequence[int]) -> None:
+        """Runs a step that has begun. A parameter that shares memory starts from what earlier ones wrote."""
         try:
+            for number in sharing_memory:
+                own = [self.stand_ins.pop(number)] if number in self.stand_ins else []
+                for stand_in in own:
+                    stand_in.reload()
+                engine.update([number])
+                self._write_back(own)
             engine.finish()
         finally:
             # A signal's handler may raise as the engine returns, and must not part the copies from the rest.
-            for stand_in in self.stand_ins:
-                stand_in.commit()
+            self._write_back(list(self.stand_ins.values()))
+
+    def _write_back(self, stand_ins: list[StandIn]) -> None:
+        for stand_in in stand_ins:
+            stand_in.commit()
+
+    def _sharing_memory(self, params: list[Tensor]) -> list[int]:
+        """The ids of those that overlap, unless the engine sees all weights and so orders them itself."""
+        if not any(stand_in.writes_back for stand_in in self.stand_ins.values()):
+            return []
+        shared = shared_memory.overlapping(params)
+        everyone = (param for group in self.groups for param in group["params"])
+        return [number for number, param in enumerate(everyone) if id(param) in shared] if shared else []

@@ -19,17 +19,17 @@ ParameterIndex = tuple[int, int]  # a group's number, and a position in it
 
 _FIRST_PART, _NEXT_PART = 1, 2
 
-# A parameter gets one hook for good. This holds a weak reference to the optimizer that claimed it last,
-# and its place there, so that a dropped optimizer neither stays alive nor takes its successor's gradients.
-_claims = WeakIdKeyDictionary()
+# Each parameter's `_Hook`.
+_hooks = WeakIdKeyDictionary()
 
 
 def wanted(groups: Sequence[Group]) -> bool:
     return any(group.get("in_backward") for group in groups)
 
 
-def check(groups: list[Group], rule: str) -> None:
+def check(optimizer: "Optimizer") -> None:
     """Refuses whatever needs a gradient after its hook has freed it."""
+    groups = optimizer.param_groups
     if not wanted(groups):
         return
     _check_alone()
@@ -37,9 +37,9 @@ def check(groups: list[Group], rule: str) -> None:
         if any(group.get(key) for group in groups):
             raise ValueError(f"'in_backward' cannot go with '{key}', which needs whole steps. Leave one out.")
     # The engine judges the rest, on a step without parameters. Schedule-Free starts in eval mode.
-    trial, training = _engine.Engine(rule), [{**group, "train_mode": True} for group in groups]
+    trial, training = _engine.Engine(optimizer._rule), [{**group, "train_mode": True} for group in groups]
     try:
-        trial.begin(training, {}, StepDriver({}, rule), "step", True, 1, None, None, _FIRST_PART, [])
+        trial.begin(training, {}, StepDriver(optimizer), 1, part=_FIRST_PART, only=[])
     finally:
         trial.release()
 
@@ -52,37 +52,49 @@ def _check_alone() -> None:
         )
 
 
-def claim(optimizer: "Optimizer") -> None:
-    """Hooks the parameters. A frozen one cannot be hooked, and is looked at again after each step."""
-    for number, group in enumerate(optimizer.param_groups):
-        for position, param in enumerate(group["params"]):
-            if param not in _claims:
-                if not (group.get("in_backward") and param.requires_grad):
-                    continue
-                param.register_post_accumulate_grad_hook(_on_gradient)
-            _claims[param] = weakref.ref(optimizer), (number, position)
+class _Hook:
+    """A parameter's one hook, for good. It serves the optimizer that claimed the parameter last, and holds it
+    weakly, so that a dropped optimizer neither stays alive nor takes its successor's gradients."""
 
+    def __init__(self, optimizer: "Optimizer", index: ParameterIndex) -> None:
+        self.optimizer, self.index = weakref.ref(optimizer), index
 
-@torch.compiler.disable
-def _on_gradient(param: Tensor) -> None:
-    reference, (number, position) = _claims[param]
-    optimizer: Optimizer | None = reference()
-    if optimizer is None or param.grad is None or optimizer._hooks.accumulating:
-        return
-    groups = optimizer.param_groups
-    # If the groups have been edited since, the parameter is left to `step`.
-    listed = groups[number]["params"][position : position + 1] if number < len(groups) else ()
-    if any(other is param for other in listed) and groups[number].get("in_backward"):
-        with _engine.Uninterrupted():
-            optimizer._hooks.update(optimizer, [(number, position)])
+    @torch.compiler.disable
+    def on_gradient(self, param: Tensor) -> None:
+        optimizer = self.optimizer()
+        if optimizer is None or param.grad is None or optimizer._hooks.accumulating:
+            return
+        optimizer._admit_unfrozen()
+        groups, (number, position) = optimizer.param_groups, self.index
+        # If the groups have been edited since, the parameter is left to `step`.
+        listed = groups[number]["params"] if number < len(groups) else ()
+        if position < len(listed) and listed[position] is param and groups[number].get("in_backward"):
+            with _engine.Uninterrupted():
+                optimizer._hooks.update(optimizer, [self.index])
 
 
 class GradientHooks:
-    """The step in progress. Its first part moves the schedules, and `Optimizer.step` ends it."""
+    """An optimizer's work during backward. A step's first hook moves the schedules, and `step` ends it."""
 
     def __init__(self) -> None:
         self.accumulating = False
         self.updated: set[ParameterIndex] = set()
+        self._claimed: object = None  # what the groups looked like at the last `claim`
+
+    def claim(self, optimizer: "Optimizer") -> None:
+        """Hooks the parameters. A frozen one cannot be hooked, and is looked at again after each step."""
+        groups = optimizer.param_groups
+        signature = _engine.signature(groups), [group.get("in_backward") for group in groups]
+        for number, group in enumerate(groups if signature != self._claimed else ()):
+            for position, param in enumerate(group["params"]):
+                if (hook := _hooks.get(param)) is not None:
+                    if (earlier := hook.optimizer()) is not None:
+                        earlier._hooks._claimed = None
+                    hook.optimizer, hook.index = weakref.ref(optimizer), (number, position)
+                elif group.get("in_backward") and param.requires_grad:
+                    hook = _hooks[param] = _Hook(optimizer, (number, position))
+                    param.register_post_accumulate_grad_hook(hook.on_gradient)
+        self._claimed = signature
 
     def update(
         self, optimizer: "Optimizer", indices: list[ParameterIndex], loss: Tensor | None = None
@@ -99,7 +111,7 @@ class GradientHooks:
                 "`with optimizer.accumulating():`. If checkpointed blocks share the parameter, pass "
                 "use_reentrant=False."
             )
-        optimizer._run("step", loss=loss, part=_NEXT_PART if self.updated else _FIRST_PART, only=indices)
+        optimizer._run(loss=loss, part=_NEXT_PART if self.updated else _FIRST_PART, only=indices)
         self.updated.update(indices)
         for number, position in indices:
             if groups[number].get("in_backward"):
@@ -118,4 +130,4 @@ class GradientHooks:
                 self.update(optimizer, left, loss)
         finally:
             self.updated.clear()
-        claim(optimizer)
+        self.claim(optimizer)

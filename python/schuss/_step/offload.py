@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from schuss import _engine
-from schuss._step.driver import Group, StandIn, State, StepDriver, check_parameter
+from schuss._step.driver import Group, StandIn, StepDriver, check_parameter
 
 # A copy of this size takes about a millisecond: long beside its launch, and short beside a step.
 BUCKET_BYTES = 32 << 20
@@ -80,6 +80,7 @@ class Staged(StandIn):
         self._copies_on_host = {id(t): self._empty(t.shape, t.dtype) for t in (param, grad) if t is not None}
         super().__init__(driver, param, grad, group)
         self.remote_grad = None if grad is None else grad.detach()
+        self.writes_back = True
 
     def part(self, tensor: Tensor) -> Tensor:
         return self._copies_on_host[id(tensor)]
@@ -97,6 +98,10 @@ class Staged(StandIn):
         if isinstance(entry, Tensor) and entry.is_cuda:
             state[name] = self._empty(entry.shape, entry.dtype).copy_(entry)
         return super().find(name)
+
+    def reload(self) -> None:
+        self._copies.append((self.values(), self.weight))
+        super().reload()
 
     def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pinned)
@@ -117,54 +122,37 @@ class _Bucket:
     def fetch_weights(self) -> Callable[[], None]:
         return self.link.fetch([(stand_in.weight, stand_in.values()) for stand_in in self.staged.values()])
 
-    def send_weights(self) -> None:
-        self.link.send([(stand_in.values(), stand_in.weight) for stand_in in self.staged.values()])
+    def update(self, engine: _engine.Engine, without: Sequence[int]) -> None:
+        own = {number: stand_in for number, stand_in in self.staged.items() if number not in without}
+        engine.update(list(own))
+        self.link.send([(stand_in.values(), stand_in.weight) for stand_in in own.values()])
 
 
 class OffloadDriver(StepDriver):
-    plain = False
-
-    def __init__(self, state: State, rule: str, groups: Sequence[Group]) -> None:
-        super().__init__(state, rule)
-        self._groups = groups
-        self._owners: dict[int, str] = {}  # by address
+    reads_in_place = False
 
     def stand_in(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
-        if not (group.get("offload") and is_remote(param)):
-            return super().stand_in(param, grad, group, name)
         check_parameter(param, grad, name)
-        # The engine refuses this too, but sees only the stand-ins.
-        owner = self._owners.setdefault(param.data_ptr(), name) if param.numel() else name
-        if owner != name:
-            raise ValueError(
-                f"{name} shares memory with {owner}. Tie them as one parameter, and list it once."
-            )
-        return Staged(self, param, grad, group)
+        return (Staged if group.get("offload") and is_remote(param) else StandIn)(self, param, grad, group)
 
-    def run(self, engine: _engine.Engine) -> None:
-        staged = [stand_in for stand_in in self.stand_ins if isinstance(stand_in, Staged)]
-        # An operation such as `eval` takes no gradients. In a step, a parameter without one is left alone.
-        if any(stand_in.grad is not None for stand_in in self.stand_ins):
-            staged = [stand_in for stand_in in staged if stand_in.grad is not None]
-        links = {device: Link(device) for device in {stand_in.param.device for stand_in in staged}}
+    def run(self, engine: _engine.Engine, sharing_memory: Sequence[int]) -> None:
+        staged = {number: own for number, own in self.stand_ins.items() if isinstance(own, Staged)}
+        links = {device: Link(device) for device in {own.param.device for own in staged.values()}}
+        buckets: list[_Bucket] = []
+        for number, stand_in in staged.items():
+            link = links[stand_in.param.device]
+            if not buckets or buckets[-1].link is not link or buckets[-1].size >= BUCKET_BYTES:
+                buckets.append(_Bucket(link))
+            buckets[-1].staged[number] = stand_in
+            buckets[-1].size += stand_in.weight.nbytes
         try:
-            self._pipeline(engine, self._buckets(staged, links))
+            self._pipeline(engine, buckets, sharing_memory)
+            super().run(engine, sharing_memory)
         finally:
             for link in links.values():
                 link.drain()
 
-    def _buckets(self, staged: list[Staged], links: dict[torch.device, Link]) -> list[_Bucket]:
-        ids = {id(p): i for i, p in enumerate(p for group in self._groups for p in group["params"])}
-        buckets: list[_Bucket] = []
-        for stand_in in staged:
-            link = links[stand_in.param.device]
-            if not buckets or buckets[-1].link is not link or buckets[-1].size >= BUCKET_BYTES:
-                buckets.append(_Bucket(link))
-            buckets[-1].staged[ids[id(stand_in.param)]] = stand_in
-            buckets[-1].size += stand_in.weight.nbytes
-        return buckets
-
-    def _pipeline(self, engine: _engine.Engine, buckets: list[_Bucket]) -> None:
+    def _pipeline(self, engine: _engine.Engine, buckets: list[_Bucket], without: Sequence[int]) -> None:
         measured = engine.needs_measuring()
         gradients = [bucket.fetch_gradients() for bucket in buckets if measured]
         weights = []
@@ -177,6 +165,4 @@ class OffloadDriver(StepDriver):
             engine.measure(list(bucket.staged))
         for bucket, wait in zip(buckets, weights, strict=True):
             wait()
-            engine.update(list(bucket.staged))
-            bucket.send_weights()
-        super().run(engine)
+            bucket.update(engine, without)

@@ -1,9 +1,8 @@
 """The one optimizer, as torch and its hosts expect to see it."""
 
 import copy
-import functools
-import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
@@ -27,12 +26,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from schuss._step.recipe_groups import RecipeGroups
-
-
-@functools.cache
-def _keep_forks_to_one_thread() -> None:
-    """A step leaves OpenMP with threads that a forked child lacks, and torch would wait for them there."""
-    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -64,6 +57,7 @@ class Optimizer(torch.optim.Optimizer):
     _consolidated: dict[int, dict[str, Any]] | None = None
 
     _passed: Passed | None = None
+    _last_driver: tuple[object, StepDriver] | None = None  # with what it was chosen by
     _has_scaled_a_loss = False
     _scaler_call: grad_scaler.ScalerCall | None = None
     _captured: graphs.CapturedTensors | None = None
@@ -87,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._all_groups = self.param_groups  # ZeRO shows one at a time
         self._hooks = in_backward.GradientHooks()
-        in_backward.claim(self)
+        self._hooks.claim(self)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -116,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
         if vars(self).pop("_was_asked_for_state", False) and (unfrozen := self._admit_unfrozen()):
             for param in unfrozen:
                 param.grad = torch.zeros_like(param, dtype=param.grad_dtype)
-            self._allocate()
+            self._driver().allocate(self._engine)
             super().zero_grad(set_to_none)
 
     def _add_group(self, param_group: Group) -> None:
@@ -137,13 +131,13 @@ class Optimizer(torch.optim.Optimizer):
         try:
             _groups.check_matrices(self.param_groups, self._rule)
             offload.check(self.param_groups)
-            in_backward.check(self.param_groups, self._rule)
+            in_backward.check(self)
         except ValueError:
             self.param_groups.pop()
             raise
         self._was_given_parameters &= deepspeed_checks.are_parameters(param_group)
         if hasattr(self, "_hooks"):  # or else a later group may yet fail the constructor
-            in_backward.claim(self)
+            self._hooks.claim(self)
 
     @torch.compiler.disable
     def step(
@@ -178,7 +172,7 @@ class Optimizer(torch.optim.Optimizer):
             deepspeed_checks.check(self.param_groups, self._all_groups, self._rule)
         grad_scale, found_inf = grad_scaler.take_inputs(self)
         if not self.state and self._only_asks_for_state():
-            self._allocate()
+            self._driver().allocate(self._engine)
             self._was_asked_for_state = True
             return
         self._admit_unfrozen()
@@ -190,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
             self._hooks.finish(self, loss)
         else:
             loss = None if loss is None else mean_loss(loss)
-            self._run("step", loss=loss, tokens=tokens, grad_scale=grad_scale, found_inf=found_inf)
+            self._run(loss=loss, tokens=tokens, grad_scale=grad_scale, found_inf=found_inf)
         self._warn_of_two_schedules()
         self._warn_of_no_hessian()
 
@@ -199,7 +193,7 @@ class Optimizer(torch.optim.Optimizer):
         """Averages the gradients, unscaled and clipped as in a step, into the Hessian of SophiaG groups."""
         if self._has_hessian():
             with _engine.Uninterrupted():
-                self._run("update_hessian")
+                self._run(operation="update_hessian")
                 self._steps_to_hessian_warning = 0
 
     def train(self) -> None:
@@ -321,7 +315,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._captured.restore(self.state)
             self._hooks.updated.clear()
             self._consolidated = None
-            in_backward.claim(self)
+            self._hooks.claim(self)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -343,7 +337,7 @@ class Optimizer(torch.optim.Optimizer):
             self._engine.restore(self.param_groups, progress)
             self._warned_of_scheduler = False
             self._hooks = in_backward.GradientHooks()
-            in_backward.claim(self)
+            self._hooks.claim(self)
             if self._recipe_groups:
                 self._recipe_groups.attach(self)
 
@@ -351,53 +345,25 @@ class Optimizer(torch.optim.Optimizer):
         return self._was_given_parameters and deepspeed_checks.are_copies(self.param_groups)
 
     def _driver(self) -> StepDriver:
-        if sharded := self._process_groups.driver(self.param_groups, self.state, self._rule):
-            return sharded
-        if offload.wanted(self.param_groups):
-            return offload.OffloadDriver(self.state, self._rule, self.param_groups)
-        return StepDriver(self.state, self._rule)
+        plan = self._process_groups.rank_plan(self.param_groups, self._rule)
+        offloads = plan is None and offload.wanted(self.param_groups)
+        chosen_by = (weakref.ref(self), plan, offloads)
+        if self._last_driver is None or self._last_driver[0] != chosen_by:
+            if plan is None:
+                driver = offload.OffloadDriver(self) if offloads else StepDriver(self)
+            else:
+                from schuss._distributed.driver import ShardedDriver
 
-    def _run(
-        self,
-        operation: str,
-        *,
-        needs_grad: bool = True,
-        loss: Tensor | None = None,
-        tokens: int | None = None,
-        part: int = 0,
-        only: list[in_backward.ParameterIndex] | None = None,
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
+                driver = ShardedDriver(self, plan)
+            self._last_driver = chosen_by, driver
+        return self._last_driver[1]
+
+    def _run(self, **inputs: Any) -> None:
         self._consolidated = None
-        driver = self._driver()
-        driver.prepare(needs_grad)
-        threads = torch.get_num_threads()
-        if threads > 1:
-            _keep_forks_to_one_thread()
-        try:
-            params = self._engine.begin(
-                self.param_groups,
-                self.state,
-                driver,
-                operation,
-                needs_grad,
-                threads,
-                loss,
-                tokens,
-                part,
-                only,
-                grad_scale,
-                found_inf,
-            )
-            # So that autograd notices a backward pass through a graph that saw the old weights.
-            torch.autograd.graph.increment_version(params)
-            if graphs.is_capturing():
-                self._captured = self._captured or graphs.CapturedTensors()
-                self._captured.add(self.param_groups, self.state, params, loss)
-            driver.run(self._engine)
-        finally:
-            self._engine.release()
+        params = self._driver().step(self._engine, **inputs)
+        if graphs.is_capturing():
+            self._captured = self._captured or graphs.CapturedTensors()
+            self._captured.add(self.param_groups, self.state, params, inputs.get("loss"))
         self._warn_of_skips()
 
     @torch.compiler.disable
@@ -406,20 +372,12 @@ class Optimizer(torch.optim.Optimizer):
         if not behind:
             return
         with _engine.Uninterrupted():
-            self._run("train" if train else "eval", needs_grad=False)
+            self._run(operation="train" if train else "eval", needs_grad=False)
             for group in behind:
                 group["train_mode"] = train
 
     def _has_hessian(self) -> bool:
         return any(group.get("rule", self._rule) == "sophiag" for group in self.param_groups)
-
-    def _allocate(self) -> None:
-        try:
-            self._engine.allocate(self.param_groups, self.state, self._driver())
-        finally:
-            self._engine.release()
-        # torch reads only those keys of a flattened state dict that the live groups have.
-        state_dicts.write_progress(self._engine, self.param_groups)
 
     def _only_asks_for_state(self) -> bool:
         """torch.distributed.checkpoint has state made by a step with no rate and gradients of zero."""

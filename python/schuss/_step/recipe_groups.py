@@ -15,7 +15,7 @@ from torch import Tensor
 
 from schuss._checkpoint.match_parameters import checked_groups
 from schuss._model import Inventory, bare_names
-from schuss._step import in_backward, schedulers
+from schuss._step import schedulers
 from schuss._step.driver import Group
 from schuss._step.frozen import FrozenParameters
 
@@ -150,7 +150,7 @@ class RecipeGroups:
         live[:] = groups
         follow(origins)
         record()
-        in_backward.claim(optimizer)
+        optimizer._hooks.claim(optimizer)
 
     def _rearrange(
         self, optimizer: Optimizer, joining: dict[str, Tensor], leaving: set[str], positions: dict[str, int]

@@ -1,11 +1,7 @@
-/// Updates the parameters of matrix rules: a sweep, the trip to each matrix's owner, the rule, the trip back,
-/// and a sweep. Only some of them are under way at a time, since each needs an fp32 copy.
+#include "step/matrix_rounds.h"
+
 #include <algorithm>
 #include <cstddef>
-#include <functional>
-#include <map>
-
-#include "step/engine.h"
 
 namespace schuss {
 namespace {
@@ -43,31 +39,28 @@ void undo_if_invalid(DeviceQueue& queue, std::size_t id, const matrix::View& out
   queue.backend().run({&command, 1});
 }
 
-}  // namespace
-
 /// Every rank of a courier comes to the same rounds, since they follow from whole shapes and owners alone.
-std::vector<std::vector<Optimizer::Engine::Member*>> Optimizer::Engine::rounds_of(
-    std::vector<Member*> members) const {
-  std::vector<std::vector<Member*>> rounds;
-  while (!members.empty()) {
-    const std::size_t queue = members[0]->queue;
-    const Courier* courier = members[0]->matrix->courier;
-    const auto others = std::stable_partition(members.begin(), members.end(), [&](const Member* member) {
-      return member->queue == queue && member->matrix->courier == courier;
+std::vector<BoundParameters> rounds_of(BoundParameters matrices) {
+  std::vector<BoundParameters> rounds;
+  while (!matrices.empty()) {
+    const DeviceQueue* queue = matrices[0]->kernels->queue;
+    const Courier* courier = matrices[0]->matrix->courier;
+    const auto others = std::stable_partition(matrices.begin(), matrices.end(), [&](const BoundParameter* p) {
+      return p->kernels->queue == queue && p->matrix->courier == courier;
     });
     // By size, so that equal shapes meet, and so that owners have about as much to do in each round.
-    std::stable_sort(members.begin(), others, [](const Member* a, const Member* b) {
+    std::stable_sort(matrices.begin(), others, [](const BoundParameter* a, const BoundParameter* b) {
       return a->matrix->whole.elements() > b->matrix->whole.elements();
     });
     struct Load {
       std::size_t round;
       i64 elements;
     };
-    const i64 limit = batch_elements(active_[queue]->device(), courier);
+    const i64 limit = batch_elements(queue->device(), courier);
     const std::size_t first = rounds.size();
     std::map<int, Load> by_owner;
-    for (Member* member : std::span(members.begin(), others)) {
-      const BoundMatrix& matrix = *member->matrix;
+    for (BoundParameter* p : std::span(matrices.begin(), others)) {
+      const BoundMatrix& matrix = *p->matrix;
       // Where ranks have copies and not shards, each holds what all the owners work on.
       const i64 copies = courier != nullptr && !matrix.sharded ? courier->size() : 1;
       const i64 elements = matrix.whole.elements() * copies;
@@ -75,30 +68,27 @@ std::vector<std::vector<Optimizer::Engine::Member*>> Optimizer::Engine::rounds_o
       if (load.elements > 0 && load.elements + elements > limit) load = {load.round + 1, 0};
       load.elements += elements;
       rounds.resize(std::max(rounds.size(), load.round + 1));
-      rounds[load.round].push_back(member);
+      rounds[load.round].push_back(p);
     }
-    members.erase(members.begin(), others);
+    matrices.erase(matrices.begin(), others);
   }
   return rounds;
 }
 
-/// Takes one block of working memory per device, for its largest round.
-void Optimizer::Engine::begin_matrices() {
-  for (auto& [queue, work] : matrix_work_) {
+}  // namespace
+
+void MatrixRounds::begin(BoundParameters matrices, const StepInputs& inputs) {
+  for (auto& [queue, work] : work_) {
     work.context.release();
     work.steps.clear();
     work.left = 0;
   }
-  std::vector<Member*> members;
-  for (Member& member : members_) {
-    if (member.matrix != nullptr) members.push_back(&member);
-  }
   std::map<DeviceQueue*, std::pair<i64, i64>> floats;  // Of the block, and of what the host allocates itself.
   std::size_t number = 0;
-  for (const std::vector<Member*>& round : rounds_of(std::move(members))) {
-    DeviceQueue* queue = active_[round[0]->queue];
-    MatrixWork& work = matrix_work_.try_emplace(queue, allocator_).first->second;
-    work.context.use(*algebra_, queue->device(), threads_);
+  for (const BoundParameters& round : rounds_of(std::move(matrices))) {
+    DeviceQueue* queue = round[0]->kernels->queue;
+    Work& work = work_.try_emplace(queue, allocator_).first->second;
+    work.context.use(*inputs.algebra, queue->device(), inputs.threads);
     work.left += round.size();
     auto& [block, host] = floats[queue];
     std::pair<const matrix::Rule*, Shape> prepared = {};
@@ -106,11 +96,11 @@ void Optimizer::Engine::begin_matrices() {
     i64 copies = 0;
     i64 batch = 0;
     i64 update = 0;
-    for (Member* member : round) {
-      member->round = number;
-      copies += copy_floats(*member->matrix);
-      if (!member->matrix->owned) continue;
-      const std::pair kind(groups_[queue->record(member->record).group]->matrix.get(), member->matrix->whole);
+    for (BoundParameter* p : round) {
+      p->matrix->round = number;
+      copies += copy_floats(*p->matrix);
+      if (!p->matrix->owned) continue;
+      const std::pair kind(groups_[p->record.group].matrix.get(), p->matrix->whole);
       if (std::exchange(prepared, kind) != kind) one = kind.first->prepare(work.context, kind.second);
       batch += one.batch;
       update = greater(update, one.update);
@@ -121,7 +111,7 @@ void Optimizer::Engine::begin_matrices() {
     ++number;
   }
   for (const auto& [queue, needed] : floats) {
-    MatrixWork& work = matrix_work_.at(queue);
+    Work& work = work_.at(queue);
     const std::shared_ptr<void> block = work.context.reserve(needed.first);
     if (queue->backend().capturing()) work.captured.push_back(block);
     // This is freed at once, and so is there for the host to take.
@@ -129,51 +119,49 @@ void Optimizer::Engine::begin_matrices() {
   }
 }
 
-void Optimizer::Engine::update_matrices(const std::vector<Member*>& members) {
-  std::map<std::size_t, std::vector<Member*>> rounds;
-  for (Member* member : members) rounds[member->round].push_back(member);
+void MatrixRounds::update(const BoundParameters& matrices, const RunSweeps& run_sweeps) {
+  std::map<std::size_t, BoundParameters> rounds;
+  for (BoundParameter* p : matrices) rounds[p->matrix->round].push_back(p);
   for (const auto& [number, round] : rounds) {
-    update_round(round);
-    MatrixWork& work = matrix_work_.at(active_[round[0]->queue]);
+    update_round(round, run_sweeps);
+    Work& work = work_.at(round[0]->kernels->queue);
     if ((work.left -= round.size()) == 0) work.context.release();
   }
 }
 
-void Optimizer::Engine::update_round(const std::vector<Member*>& members) {
-  DeviceQueue& queue = *active_[members[0]->queue];
-  Courier* courier = members[0]->matrix->courier;
+void MatrixRounds::update_round(const BoundParameters& round, const RunSweeps& run_sweeps) {
+  DeviceQueue& queue = *round[0]->kernels->queue;
+  Courier* courier = round[0]->matrix->courier;
   i64 end = 0;
-  for (const Member* member : members) end += copy_floats(*member->matrix);
-  const matrix::View copies = matrix_work_.at(&queue).context.make({end});
+  for (const BoundParameter* p : round) end += copy_floats(*p->matrix);
+  matrix::MatrixContext& context = work_.at(&queue).context;
+  const matrix::View copies = context.make({end});
   const auto take = [&](const Shape& shape) { return copies.as(shape, end -= aligned(shape)).tensor(); };
 
   std::vector<Courier::Parcel> parcels;
-  for (const Member* member : members) {
-    const BoundMatrix& matrix = *member->matrix;
-    TensorRecord& record = queue.record(member->record);
+  for (const BoundParameter* p : round) {
+    const BoundMatrix& matrix = *p->matrix;
+    TensorRecord& record = queue.record(p->index);
     const TensorView part = take(matrix.local);
-    if (!record.has_grad && part.shape.elements() > 0) algebra_->fill(Array::of(part), 0);
+    if (!record.has_grad && part.shape.elements() > 0) context.algebra().fill(Array::of(part), 0);
     record.planes[Sweep::kDirectionPlane].words = part.data;
     Courier::Parcel& parcel = parcels.emplace_back(Courier::Parcel{std::size_t(record.id), part});
     if (matrix.owned) parcel.whole = matrix.local == matrix.whole ? part : take(matrix.whole);
   }
-  run_sweeps(members, 2);
-  submit();
+  run_sweeps(round, 2);
   if (courier != nullptr) courier->gather(parcels);
-  run_matrix_rules(members, parcels);
+  run_rules(round, parcels);
   if (courier != nullptr) courier->scatter(parcels);
-  run_sweeps(members, 1);
-  submit();
+  run_sweeps(round, 1);
 }
 
-void Optimizer::Engine::run_matrix_rules(const std::vector<Member*>& members,
-                                         std::span<const Courier::Parcel> parcels) {
-  DeviceQueue& queue = *active_[members[0]->queue];
-  MatrixWork& work = matrix_work_.at(&queue);
-  const auto settings_of = [&](std::size_t i) { return groups_[queue.record(members[i]->record).group]; };
+void MatrixRounds::run_rules(const BoundParameters& round, std::span<const Courier::Parcel> parcels) {
+  DeviceQueue& queue = *round[0]->kernels->queue;
+  Work& work = work_.at(&queue);
+  const auto settings_of = [&](std::size_t i) { return &groups_[round[i]->record.group]; };
   std::vector<std::size_t> due;
   std::map<const matrix::Rule*, std::vector<matrix::MatrixStack>> parts;
-  for (std::size_t i = 0; i < members.size(); ++i) {
+  for (std::size_t i = 0; i < round.size(); ++i) {
     const auto& [id, part, whole] = parcels[i];
     if (!whole) continue;
     const matrix::Rule* rule = settings_of(i)->matrix.get();
@@ -194,23 +182,10 @@ void Optimizer::Engine::run_matrix_rules(const std::vector<Member*>& members,
         .rate = inner_rate(queue, id),
         .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0),
         .undo_if_invalid = std::bind_front(undo_if_invalid, std::ref(queue), id)};
-    const bool worked =
-        settings_of(i)->matrix->update_parameter(work.context, step, members[i]->matrix->state);
+    const bool worked = settings_of(i)->matrix->update_parameter(work.context, step, round[i]->matrix->state);
     volatile u64& failed = queue.backend().notice()[1];
     if (!worked && failed == 0) failed = id + 1;
   }
-}
-
-std::optional<std::string> Optimizer::Engine::take_matrix_warning() {
-  for (DeviceQueue& queue : queues_) {
-    volatile u64& failed = queue.backend().notice()[1];
-    if (failed == 0) continue;
-    const std::size_t id = failed - 1;
-    failed = 0;
-    return "could not decompose a matrix of " + describe_parameter(names_[id], id) +
-           ", and keeps the last good result. If a gradient was not finite, set 'skip_nonfinite'.";
-  }
-  return std::nullopt;
 }
 
 }  // namespace schuss
