@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from schuss._checkpoint import full, unloaded
+from schuss._checkpoint import foreign, full, unloaded
 from schuss._checkpoint.callers import Caller, Purpose
 from schuss._checkpoint.match_parameters import WHOLE_RUN
 from schuss._distributed.collectives import all_ranks_arrive, is_distributed
@@ -30,6 +30,11 @@ def state_dict_for(caller: Caller, optimizer: Optimizer, own: dict[str, Any]) ->
         return full.template(optimizer, own, None if options.broadcast_from_rank0 else saved)
     if caller.purpose is Purpose.OWN_PART:
         return own
+    # Only here, since torch.distributed.checkpoint would look for these names in older checkpoints.
+    return foreign.with_torch_names(_for_saving(caller, optimizer, own))
+
+
+def _for_saving(caller: Caller, optimizer: Optimizer, own: dict[str, Any]) -> dict[str, Any]:
     if optimizer._consolidated is not None:
         whole = {key: dict(entries) for key, entries in optimizer._consolidated.items()}
         return {**own, "state": whole or own["state"]}
