@@ -22,14 +22,14 @@ class Allocator {
   virtual std::optional<TensorView> find(std::size_t parameter, const char* name) = 0;
   /// Makes that tensor, filled with zeros.
   virtual TensorView create(std::size_t parameter, const StateSpec& spec, Device device) = 0;
-  /// Called when the tensor found has another type or shape than `spec`, as after a user has assigned one.
-  /// The host may convert it, and its scales with it, and is then asked to find it again.
-  virtual void convert(std::size_t /*parameter*/, const StateSpec& /*spec*/) {}
   /// Working memory with any content, aligned to 16 bytes. Work on `stream` may still use it when it is let
   /// go.
   virtual std::shared_ptr<void> scratch(std::size_t bytes, Device device) = 0;
   /// The CUDA stream on which work for `device` belongs at this moment.
   virtual void* stream(Device /*device*/) { return nullptr; }
+  /// Called when `find` gives another type or shape than `spec`, as after a user has assigned one.
+  /// The host may convert it, and its scales with it, and is then asked to find it again.
+  virtual void convert(std::size_t /*parameter*/, const StateSpec& /*spec*/) {}
 };
 
 /// An Allocator for the CPU. To save a run, write out `tensors()`; to resume, `create` and fill them.

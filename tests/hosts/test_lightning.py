@@ -124,3 +124,32 @@ def test_schedule_free_is_validated_and_ends_with_the_averaged_weights(fit):
 def test_double_precision_is_refused(fit):
     with pytest.raises(ValueError, match="float64"):
         fit(Module(), precision="64-true")
+
+
+class Finetuned(Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    @property
+    def backbone(self):
+        return self.net[0]
+
+    def configure_optimizers(self):
+        return self.make(self)
+
+
+def test_a_backbone_that_a_callback_adds_to_a_built_optimizer_trains_and_resumes(fit, tmp_path):
+    def run(make):
+        for epochs, resume in ((2, None), (3, tmp_path / "last.ckpt")):
+            callbacks = [lightning.pytorch.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1)]
+            module = fit(
+                Finetuned(make), resume, max_epochs=epochs, callbacks=callbacks, enable_checkpointing=False
+            )
+            module.trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return module.parameters()
+
+    expected = run(
+        lambda module: torch.optim.AdamW((p for p in module.parameters() if p.requires_grad), **ADAMW)
+    )
+    assert_near(run(lambda module: schuss.build(module, **ADAMW)), expected)

@@ -103,3 +103,48 @@ def test_every_family_of_rules_takes_a_rate_below_zero(rule):
     opt.load_state_dict(copy.deepcopy(opt.state_dict()))
     assert opt.metrics()["lr"] == -1e-9
     torch.testing.assert_close(params[0].detach(), before, rtol=0, atol=0.01)
+
+
+class Sharing(torch.optim.Optimizer):
+    """As SAM and Lookahead are written: it shares groups and state, and saves and loads by torch's code."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.state, self.param_groups = inner, inner.state, inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.inner.state, self.inner.param_groups = self.state, self.param_groups
+
+
+@pytest.mark.filterwarnings("ignore:.*(cast to torch.bfloat16|currently casts)")
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 0), (torch.bfloat16, 2**-6)])
+def test_a_wrapper_that_shares_groups_and_state_resumes_the_schedule(dtype, atol):
+    def make(params):
+        return Sharing(schuss.AdamW(params, lr=0.1, schedule={"name": "cosine", "total_steps": 6}))
+
+    params = random_parameters([(4, 4)], dtype=dtype)
+    straight = make(params)
+    take_steps(straight, params, range(3))
+    twins = copy.deepcopy(params)
+    resumed = make(twins)
+    resumed.load_state_dict(copy.deepcopy(straight.state_dict()))
+    for opt, own in ((straight, params), (resumed, twins)):
+        take_steps(opt, own, range(3, 5))
+    assert resumed.inner.metrics() == straight.inner.metrics()
+    # torch's loader rounds the state to bf16 and spoils the master, which may cost a weight its last bit.
+    torch.testing.assert_close(twins, params, rtol=0, atol=atol)
+
+
+@pytest.mark.filterwarnings("ignore:.*currently casts")
+def test_a_wrapper_that_loses_a_rules_counters_is_refused():
+    params = random_parameters([(4, 4)])
+    saver, loader = (Sharing(schuss.AdamWScheduleFree(params)) for _ in range(2))
+    saver.inner.train()
+    take_steps(saver, params, range(2))
+    loader.load_state_dict(saver.state_dict())
+    with pytest.raises(ValueError, match="Have the wrapper call"):
+        loader.step()

@@ -41,6 +41,10 @@ class FrozenParameters:
         if self._tensors.pop(name, None):
             self._handles.pop(name).remove()
 
+    def are_all_frozen(self) -> bool:
+        """Quick, since it runs at every step. False too if one has been replaced."""
+        return all((param := get()) is not None and not param.requires_grad for get in self._tensors.values())
+
     def items(self) -> list[tuple[str, Tensor]]:
         found = [(name, param) for name, get in self._tensors.items() if (param := get()) is not None]
         if len(found) == len(self._tensors):

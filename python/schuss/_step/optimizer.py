@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from schuss import _engine
-from schuss._checkpoint import foreign, full, hosts, match_parameters, state_dicts, unloaded
+from schuss._checkpoint import foreign, full, hosts, match_parameters, state_dicts, unloaded, wrappers
 from schuss._checkpoint.callers import find_caller
 from schuss._checkpoint.options import Passed, keys_passed
 from schuss._distributed.collectives import is_distributed, mean_loss
@@ -46,6 +46,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _recipe_groups: "RecipeGroups | None" = None  # from `schuss.build`
     _was_asked_for_state = False
+    _has_stepped = False
 
     # From a pickle without `_recipe_groups`: the model's parameters, with None for one that is not trained.
     _registered: Sequence[Tensor | None] = ()
@@ -170,6 +171,9 @@ class Optimizer(torch.optim.Optimizer):
         """What subclasses call: torch wraps each class's `step`, so hooks would fire twice through that."""
         if self._holds_copies():
             deepspeed_checks.check(self.param_groups, self._all_groups, self._rule)
+        elif not self._has_stepped and self.param_groups is not self._all_groups:
+            wrappers.restore_clock(self._engine, self.param_groups, self.state)
+        self._has_stepped = True
         grad_scale, found_inf = grad_scaler.take_inputs(self)
         if not self.state and self._only_asks_for_state():
             self._driver().allocate(self._engine)

@@ -58,9 +58,9 @@ class RecipeGroups:
 
     def admit_unfrozen(self, optimizer: Optimizer) -> list[Tensor]:
         """Puts the parameters that have come to require a gradient into their groups, and returns them."""
-        unfrozen = {name: param for name, param in self._frozen.items() if param.requires_grad}
-        if not unfrozen:
+        if self._frozen.are_all_frozen():
             return []
+        unfrozen = {name: param for name, param in self._frozen.items() if param.requires_grad}
         grouped = _ids(optimizer.param_groups)
         joining = {name: param for name, param in unfrozen.items() if id(param) not in grouped}
         if joining:

@@ -1,0 +1,20 @@
+"""Goes on from state that a wrapper has loaded by torch's own code, and then shared with the optimizer."""
+
+from collections.abc import Mapping
+
+from schuss import _engine
+from schuss._step.driver import Group, State
+
+
+def restore_clock(engine: _engine.Engine, groups: list[Group], state: State) -> None:
+    """Such a state dict lacks the progress, so the run has come as far as its most updated parameter."""
+    steps = max((int(each.get("step", 0)) for each in state.values() if isinstance(each, Mapping)), default=0)
+    progress = engine.progress(groups)
+    if not steps or progress.get("attempts") or any(any(own.values()) for own in progress["groups"]):
+        return
+    if any(progress["groups"]):
+        raise ValueError(
+            "the optimizer's state was loaded without its load_state_dict(), so the rule's counts are lost. "
+            "Have the wrapper call the optimizer's own state_dict() and load_state_dict()."
+        )
+    engine.restore(groups, {**progress, "updates": steps, "attempts": steps})
