@@ -83,6 +83,9 @@ def test_the_demo_learns_as_torch_does_and_saves_a_plot():
     assert ours[1] < 0.8 * math.log(256)
     assert ours[:2] == pytest.approx(theirs[:2], abs=1e-3)
     assert ours[4] == theirs[4]
+    narrow = figures(output, "schuss 8-bit, bf16")
+    assert narrow[:2] == pytest.approx(theirs[:2], rel=0.01)
+    assert narrow[4] == pytest.approx(3 / 8 * theirs[4], rel=0.05)
     assert imread("schuss-demo.png").std() > 0
 
 

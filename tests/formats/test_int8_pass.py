@@ -1,4 +1,4 @@
-"""Whole tiles of 8-bit state have a loop of their own on each device, which must give the general one's bits."""
+"""Whole tiles of 8-bit state have their own loop on each device, which must give the general one's bits."""
 
 import pytest
 import torch

@@ -12,6 +12,8 @@ import torch
 from typer.testing import CliRunner
 
 from schuss import _engine
+from schuss._tools.bench import sass
+from schuss._tools.bench.suites import instructions
 from schuss.cli import app
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with a CUDA build of torch")
@@ -61,11 +63,6 @@ def kernel_name(file):
     return file.name.split("-")[0]
 
 
-def inspect(tool, *arguments):
-    tools = Path(pytest.importorskip("triton").__file__).parent / "backends" / "nvidia" / "bin"
-    return subprocess.run([tools / tool, *arguments], capture_output=True, text=True, check=True).stdout
-
-
 def precompile(*arguments):
     return CliRunner().invoke(app, ["precompile", *map(str, arguments)], catch_exceptions=False)
 
@@ -76,7 +73,7 @@ def test_every_rule_and_format_compiles(architecture):
     assert kernel_name(files[0]) == "schuss_stage"
     for file in files:
         assert f".text.{kernel_name(file)}\0".encode() in file.read_bytes()
-    assert inspect("cuobjdump", "--list-elf", files[-1]).strip().endswith(f".sm_{architecture}.cubin")
+    assert sass.run("cuobjdump", "--list-elf", files[-1]).strip().endswith(f".sm_{architecture}.cubin")
 
 
 def test_every_rule_and_format_compiles_with_the_oldest_nvrtc():
@@ -100,15 +97,21 @@ for group, dtype in {ADAMW + OTHERS}:
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_adamw_kernels_spill_no_registers(architecture):
     for file in compiled(architecture, ADAMW)[1:]:
-        usage = inspect("cuobjdump", "--dump-resource-usage", file)
-        assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], usage
+        usage = sass.resource_usage(file)
+        assert usage["STACK"] == usage["LOCAL"] == 0, usage
+
+
+def test_the_benchmark_counts_the_instructions_of_the_8_bit_loop():
+    count, integer, *_ = (result.value for result in instructions.rows(None, ())[0].measure(None))
+    # AdamW's own arithmetic, with its division and square root, is over 20 instructions on other pipes.
+    assert 20 < integer < count - 20
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_adamw_kernels_load_128_bits_at_a_time_and_use_no_atomics(architecture):
     stages, *sweeps = compiled(architecture, ADAMW[:2])
     for file in (stages, *sweeps):
-        code = inspect("nvdisasm", "--print-code", "--no-dataflow", file)
+        code = sass.run("nvdisasm", "--print-code", "--no-dataflow", file)
         assert not re.search(r"\b(ATOM|RED)[GS]?\.", code), file.name
         assert file == stages or re.search(r"\bLDG?\.E[.A-Z]*\.128\b", code), file.name
 

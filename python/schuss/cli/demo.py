@@ -25,7 +25,7 @@ def command(
     device: DeviceOption = None,
     plot: Annotated[Path, output_option("Where to save the plot, a PNG.")] = Path("schuss-demo.png"),
 ) -> None:
-    """Train a small GPT with schuss and with torch, or race recipes, and plot the losses."""
+    """Train a small GPT with schuss, with torch and with 8-bit state, or race recipes. Plot the losses."""
     from rich.console import Console
 
     from schuss._tools.demo import race

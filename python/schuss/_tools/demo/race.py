@@ -50,7 +50,11 @@ def schuss_and_torch(steps: int) -> dict[str, Entrant]:
         optimizer.register_step_pre_hook(clip)
         return _scheduled(optimizer, steps)
 
-    return {"schuss AdamW": with_schuss, "torch fused AdamW": with_torch}
+    def with_8_bits(model: nn.Module) -> Optimizer:
+        recipe = {**_ADAMW, "max_grad_norm": _MAX_GRAD_NORM, "master": "split8", "state_dtype": "int8"}
+        return _scheduled(schuss.build(model.bfloat16(), recipe), steps)
+
+    return {"schuss AdamW": with_schuss, "torch fused AdamW": with_torch, "schuss 8-bit, bf16": with_8_bits}
 
 
 def from_recipes(paths: Sequence[Path], steps: int) -> dict[str, Entrant]:

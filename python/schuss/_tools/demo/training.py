@@ -43,11 +43,18 @@ def state_bytes(optimizer: Optimizer) -> int:
     )
 
 
+def loss_of(model: nn.Module, *inputs: object) -> Tensor:
+    """Most CPUs multiply 16-bit matrices slowly, so there only the weights and their gradients are narrow."""
+    weights = {name: p if p.is_cuda else p.float() for name, p in model.named_parameters()}
+    loss: Tensor = torch.func.functional_call(model, weights, inputs)
+    return loss
+
+
 def evaluate(model: nn.Module, optimizer: Optimizer, windows: Tensor) -> float:
     """The loss at the weights that would be shipped: a schedule-free optimizer swaps those in."""
     getattr(optimizer, "eval", lambda: None)()
     with torch.no_grad():
-        loss = float(model(windows))
+        loss = float(loss_of(model, windows))
     getattr(optimizer, "train", lambda: None)()
     return loss
 
@@ -75,14 +82,14 @@ def train(
     getattr(optimizer, "train", lambda: None)()
     for step, batch in enumerate(islice(batches, steps), start=1):
         start = now(device)
-        loss = model(batch.to(device))
+        loss = loss_of(model, batch.to(device))
         scale(loss).backward()
         before_update = now(device)
         optimizer.step()
         history.optimizer_seconds.append(now(device) - before_update)
         optimizer.zero_grad()
         if step % _HESSIAN_EVERY == 1 and any("hessian" in state for state in optimizer.state.values()):
-            scale(model(batch.to(device), sampler)).backward()
+            scale(loss_of(model, batch.to(device), sampler)).backward()
             optimizer.update_hessian()  # type: ignore[attr-defined]
             optimizer.zero_grad()
         history.losses.append(loss.item())

@@ -17,6 +17,7 @@ from torch.nn import functional
 import schuss
 from schuss._tools.demo.model import GPT
 from schuss._tools.demo.text import Corpus
+from schuss._tools.demo.training import loss_of
 
 _MAX_GRAD_NORM = 1.0
 
@@ -89,13 +90,6 @@ def _model_and_text(study: Study, seed: int) -> tuple[nn.Module, Corpus]:
     return _Pretrained(study.pretrained), corpus
 
 
-def _loss(model: nn.Module, windows: Tensor) -> Tensor:
-    """Most CPUs multiply 16-bit matrices slowly, so there only the weights and their gradients are narrow."""
-    weights = {name: p if p.is_cuda else p.float() for name, p in model.named_parameters()}
-    loss: Tensor = torch.func.functional_call(model, weights, (windows,))
-    return loss
-
-
 def _run(device: torch.device, study: Study, name: str, seed: int) -> Run:
     torch.set_num_threads(1)
     dtype, options = FORMATS[name]
@@ -116,13 +110,13 @@ def _run(device: torch.device, study: Study, name: str, seed: int) -> Run:
         return min(1, 10 * (step + 1) / study.steps) * (0.55 + 0.45 * math.cos(math.pi * done))
 
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-    evaluate = torch.no_grad()(lambda: float(_loss(model, held_out)))
+    evaluate = torch.no_grad()(lambda: float(loss_of(model, held_out)))
     first_loss = evaluate() if name == REFERENCE else None
     for batch in torch.stack(list(islice(corpus.batches(study.batch, seed=seed), study.steps))).to(device):
         if isinstance(optimizer, schuss.Optimizer):
-            optimizer.scale(_loss(model, batch)).backward()
+            optimizer.scale(loss_of(model, batch)).backward()
         else:
-            _loss(model, batch).backward()
+            loss_of(model, batch).backward()
             nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
