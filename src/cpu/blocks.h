@@ -89,7 +89,8 @@ SCHUSS_INLINE void store_codes(u8* to, const u16* halves, const u16* noise, u32 
       codes[k] = Codec::code(kMayBeNegative ? Codec::magnitude(half[k]) : half[k],
                              Shorts(lane::load_shorts(noise + at) & mask), scale);
     }
-    lane::store_bytes(to + i, codes, half, Codec::kHasSign);
+    const lane::Bytes signs = Codec::kHasSign ? lane::pack<true>(half[0], half[1]) & 0x80 : lane::Bytes{};
+    lane::store_bytes(to + i, lane::pack(codes[0], codes[1]) | signs);
   }
 }
 

@@ -137,7 +137,7 @@ class Int8Pass {
     auto* const words = weight.words + start;
     SCHUSS_UNROLL
     for (int i = 0; i < kBlock; i += 2 * kShorts) {
-      Shorts remainders[2] = {};
+      Shorts lower[2] = {};
       SCHUSS_UNROLL
       for (int k = 0, at = i; k < 2; ++k, at += kShorts) {
         const auto a = lane::read<Floats>(buffers.weights[0] + at);
@@ -148,8 +148,9 @@ class Int8Pass {
         } else if constexpr (Weight::kHasExtra) {
           const Pair bits = {Weight::rounded(lane::bits(a)), Weight::rounded(lane::bits(b))};
           lane::write(words + at, Order::upper(bits));
-          remainders[k] = Weight::remainder(Order::lower(bits));
-          if constexpr (Weight::kDropped == 0) lane::write(weight.extra + start + at, remainders[k]);
+          lower[k] = Order::lower(bits);
+          if constexpr (Weight::kDropped == 0)
+            lane::write(weight.extra + start + at, Weight::remainder(lower[k]));
         } else {
           const Pair noise = Order::from_upper(lane::load_shorts(buffers.noise + at));
           lane::write(words + at, Order::upper({Weight::safely_dithered(a, noise.a >> 16),
@@ -157,7 +158,8 @@ class Int8Pass {
         }
       }
       if constexpr (std::is_same_v<Weight, formats::Split<i8>>) {
-        lane::store_bytes(weight.extra + start + i, remainders, remainders, false);
+        // Weight::remainder, with its flip of the top bit done for both vectors at once.
+        lane::store_bytes(weight.extra + start + i, lane::pack(lower[0] >> 8, lower[1] >> 8) ^ 0x80);
       }
     }
   }

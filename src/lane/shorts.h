@@ -30,21 +30,31 @@ SCHUSS_INLINE Shorts load_shorts(const T* from) {
   }
 }
 
-/// Stores two vectors of numbers below 256 as bytes. Where `signs` has its top bit, so will the byte.
-SCHUSS_INLINE void store_bytes(void* to, const Shorts (&x)[2], const Shorts (&signs)[2], bool with_signs) {
+/// Two vectors as bytes, in the order that `store_bytes` expects. With `kSigns` only a byte's top bit counts,
+/// which is its lane's. Otherwise the lanes must be below 256.
+template <bool kSigns = false>
+SCHUSS_INLINE Bytes pack(Shorts a, Shorts b) {
 #if defined(__AVX512F__)
-  auto bytes = Bytes(_mm512_packus_epi16(__m512i(x[0]), __m512i(x[1])));
-  if (with_signs) bytes |= Bytes(_mm512_packs_epi16(__m512i(signs[0]), __m512i(signs[1]))) & 0x80;
-  write(to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), __m512i(bytes)));
+  const auto x = __m512i(a), y = __m512i(b);
+  return Bytes(kSigns ? _mm512_packs_epi16(x, y) : _mm512_packus_epi16(x, y));
 #elif defined(__AVX2__)
-  auto bytes = Bytes(_mm256_packus_epi16(__m256i(x[0]), __m256i(x[1])));
-  if (with_signs) bytes |= Bytes(_mm256_packs_epi16(__m256i(signs[0]), __m256i(signs[1]))) & 0x80;
-  write(to, _mm256_permute4x64_epi64(__m256i(bytes), 0b11011000));
+  const auto x = __m256i(a), y = __m256i(b);
+  return Bytes(kSigns ? _mm256_packs_epi16(x, y) : _mm256_packus_epi16(x, y));
 #else
-  for (int k = 0; k < 2; ++k) {
-    const Shorts whole = with_signs ? x[k] | (signs[k] >> 8 & 0x80) : x[k];
-    write(static_cast<u8*>(to) + k * kShorts, __builtin_convertvector(whole, Packed<u8, kShorts>::Type));
-  }
+  using Eight = Packed<u8, kShorts>::Type;
+  const Eight both[] = {__builtin_convertvector(a >> 8 * kSigns, Eight),
+                        __builtin_convertvector(b >> 8 * kSigns, Eight)};
+  return read<Bytes>(both);
+#endif
+}
+
+SCHUSS_INLINE void store_bytes(void* to, Bytes packed) {
+#if defined(__AVX512F__)
+  write(to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), __m512i(packed)));
+#elif defined(__AVX2__)
+  write(to, _mm256_permute4x64_epi64(__m256i(packed), 0b11011000));
+#else
+  write(to, packed);
 #endif
 }
 
