@@ -104,7 +104,7 @@ def test_names_match_through_ddp_and_compile():
         (lambda: saved_by_torch(model_of("abx").items()), 'has no parameter "c"'),
         (lambda: saved_by_torch(model_of("abcd").items()), 'state for "d", which the optimizer lacks'),
         (lambda: saved_by_torch(zip("abb", model_of().values(), strict=True)), 'two .* named "b"'),
-        (lambda: saved_by_torch(model_of().items()) | {"format_version": 2}, "format version 2"),
+        (lambda: saved_by_torch(model_of().items()) | {"format_version": 3}, "format version 3"),
     ],
 )
 def test_what_cannot_be_matched_is_refused_and_changes_nothing(make, message):
@@ -119,7 +119,7 @@ def test_what_cannot_be_matched_is_refused_and_changes_nothing(make, message):
 def test_the_version_stands_where_a_distributed_checkpoint_keeps_it():
     opt = schuss.AdamW(model_of().parameters(), loss_scale="dynamic")
     saved = opt.state_dict()
-    assert saved.pop("format_version") == saved["param_groups"][0]["format_version"] == 1
-    saved["param_groups"][0]["format_version"] = 2
-    with pytest.raises(ValueError, match="format version 2"):
+    assert saved.pop("format_version") == saved["param_groups"][0]["format_version"] == 2
+    saved["param_groups"][0]["format_version"] = 3
+    with pytest.raises(ValueError, match="format version 3"):
         opt.load_state_dict(saved)

@@ -59,7 +59,7 @@ def refuse_cast_codes(stand_in: StandIn, entries: Mapping[str, Any], saved_group
     live = stand_in.driver.state.get(stand_in.param, {})
     for spec in stand_in.specs():
         entry = entries.get(spec.name)
-        if not isinstance(entry, Tensor) or entry is not live.get(spec.name) or entry not in _VERSIONS:
+        if entry is not live.get(spec.name) or not isinstance(entry, Tensor) or entry not in _VERSIONS:
             continue
         if _VERSIONS[entry] != _version(entry) and _are_codes(stand_in.unwrap(entry)):
             raise ValueError(

@@ -12,7 +12,8 @@ from schuss._checkpoint import state as _state
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StandIn, State, StepDriver
 
-FORMAT_VERSION = 1
+# Format 2 adds checksums and whole objects to save_checkpoint's folders, and the note beside 8-bit codes.
+FORMAT_VERSION = 2
 
 
 def write_progress(engine: _engine.Engine, groups: list[Group]) -> None:
@@ -174,10 +175,10 @@ def _keep_reusable(state: State, sources: Mapping[Tensor, Mapping[str, Any]]) ->
 def _check_version(saved: Mapping[str, Any]) -> None:
     for holder in (saved, saved["param_groups"][0]):
         version = holder.get("format_version", FORMAT_VERSION)
-        if not isinstance(version, int) or version != FORMAT_VERSION:
+        if not isinstance(version, int) or not 1 <= version <= FORMAT_VERSION:
             raise ValueError(
-                f"the state dict has the format version {version!r}, but this schuss reads {FORMAT_VERSION}. "
-                "Install the release that saved it, or a later one."
+                f"the state dict has the format version {version!r}, but this schuss reads 1 to "
+                f"{FORMAT_VERSION}. Install the release that saved it, or a later one."
             )
 
 

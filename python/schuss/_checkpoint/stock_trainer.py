@@ -41,7 +41,8 @@ def in_stock_form(
         return None
     first = saved["param_groups"][0]
     whole_run = {key: first[key] for key in ("progress", "format_version") if key in first}
-    state, groups = {}, []
+    state: dict[Any, Any] = {}
+    groups = []
     for (number,), named in zip(origins, stock, strict=True):
         keys, names = ([found[param][field] for _, param in named] for field in (1, 2))
         group = _with_scheduled_rate(codes.unlocked(saved["param_groups"][number]), first.get("progress", {}))

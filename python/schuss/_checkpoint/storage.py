@@ -122,7 +122,7 @@ def _split(entries: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
 
 def _set_model(model: nn.Module, content: dict[str, Any]) -> None:
     """Under DDP or torch.compile, torch would take an extra state of None for a missing one."""
-    none = object()
+    none: Any = object()
 
     def restore(_: nn.Module, state_dict: dict[str, Any], *__: Any) -> None:
         state_dict.update({key: None for key, value in state_dict.items() if value is none})

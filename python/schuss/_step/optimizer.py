@@ -232,8 +232,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def plain_state_dict(self) -> dict[str, Any]:
         """A copy on the CPU of the state as torch keeps it: in fp32, and without master weights."""
-        saved = foreign.without_torch_names(self.state_dict())
-        return foreign.with_torch_names(state_dicts.plain(saved, self.param_groups, self._driver()))
+        plain = state_dicts.plain(self.state_dict(), self.param_groups, self._driver())
+        return foreign.with_torch_names(plain)
 
     def state_dict(self) -> dict[str, Any]:
         state_dicts.write_progress(self._engine, self.param_groups)
@@ -245,7 +245,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def full_state_dict(self) -> dict[str, Any]:
         """The state dict with whole tensors on the CPU, however it is sharded. Every rank calls it."""
-        return full.gather(self, self.state_dict())
+        return foreign.with_torch_names(full.gather(self, self.state_dict()))
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Makes `state_dict()` on the rank `to` whole, until the next step or load. Every rank calls it."""
