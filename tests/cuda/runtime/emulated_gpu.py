@@ -59,6 +59,8 @@ def _laid_out_like(tensor, storage):
 def _on_cpu(tensor):
     if not tensor.is_cuda:
         return tensor.clone()  # A launch reads its arguments at once.
+    if tensor._is_zerotensor():  # It has no memory.
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     storage = tensor.untyped_storage()
     cpu = torch.device("cpu")
     return _laid_out_like(

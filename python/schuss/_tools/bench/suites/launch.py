@@ -1,5 +1,6 @@
 """The launch sizes worth trying on a GPU, each against the defaults. It runs only when asked for."""
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -41,6 +42,7 @@ def _tensors(optimizer: schuss.Optimizer) -> list[Tensor]:
 
 def _try_settings(dtype: torch.dtype, options: dict[str, Any], workload: Workload) -> Iterator[Result]:
     def measure(**variables: int) -> Result:
+        gc.collect()  # optimizers hold reference cycles
         usual, tuned = _stepped(workload, dtype, options), _stepped(workload, dtype, options, **variables)
         before, after = median_seconds([usual.step, tuned.step], workload.device, workload.seconds)
         name = " ".join(f"{name}={value}" for name, value in variables.items())
