@@ -14,9 +14,17 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 # Each further kernel is compiled twice there, by NVRTC and for the host.
 slow_if_emulated = [pytest.mark.slow] if EMULATED else []
 
-
-def needs_real_gpu(reason):
-    return pytest.mark.skipif(EMULATED, reason=f"the emulated GPU {reason}")
+# What the emulated GPU cannot show, and why.
+NOT_EMULATED = {
+    "test_a_tensor_past_two_to_the_31_elements_is_updated_to_its_end": "would take minutes",
+    "test_two_optimizers_step_in_two_threads": "serves one thread at a time",
+    "test_threads_that_share_an_optimizer_lose_no_step": "serves one thread at a time",
+    "test_lives_in_two_threads_do_not_touch_each_other": "serves one thread at a time",
+    "test_every_collective_runs_on_the_back_end_of_the_device": "has no NCCL",
+    "test_a_single_rank_owns_everything_on_the_back_end_of_the_device": "has no NCCL",
+    "test_ctrl_c_leaves_a_call_whole_or_not_begun": "runs Python code, which Ctrl-C would interrupt",
+    "test_ctrl_c_leaves_a_load_whole_or_not_begun": "runs Python code, which Ctrl-C would interrupt",
+}
 
 
 def pytest_addoption(parser):
@@ -42,6 +50,9 @@ def _is_for_gpu(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in filter(_is_for_gpu, items if EMULATED else ()):
+        if reason := NOT_EMULATED.get(item.originalname):
+            item.add_marker(pytest.mark.skip(f"{item.originalname}: the emulated GPU {reason}"))
     if config.getoption("--cuda"):
         config.hook.pytest_deselected(items=[item for item in items if not _is_for_gpu(item)])
         items[:] = filter(_is_for_gpu, items)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import schuss
-from conftest import needs_gpu, needs_real_gpu, slow_if_emulated
+from conftest import needs_gpu, slow_if_emulated
 from schuss._tools.bench import workloads
 from schuss._tools.bench.suites import launch
 from support import assert_near, give_gradients, random_parameters
@@ -234,7 +234,6 @@ def test_a_launch_size_that_cannot_be_is_refused(name, value, monkeypatch):
     assert not optimizer.state
 
 
-@needs_real_gpu("would take minutes over 2**31 elements")
 def test_a_tensor_past_two_to_the_31_elements_is_updated_to_its_end():
     if torch.cuda.mem_get_info()[0] < 16e9:
         pytest.skip("takes 14 GB of GPU memory")
