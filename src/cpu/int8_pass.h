@@ -15,8 +15,8 @@ namespace {
 
 /// Works on up to `tiles` tiles in a row, and returns how many it has done. It stops in front of one whose
 /// new state is not finite, and has then written nothing of that one.
-using Int8Runner = i64 (*)(const TensorRecord&, const TensorStep&, formats::Noise, const Tile& first,
-                           i64 tiles);
+using Int8Runner = i64 (*)(const TensorRecord&, const void* grads, const TensorStep&, formats::Noise,
+                           const Tile& first, i64 tiles);
 
 template <class Rule, class Pass, class Weight, class Grad>
 class Int8Pass {
@@ -29,13 +29,13 @@ class Int8Pass {
   template <int kField>
   static constexpr bool kIsSigned = Rule::kFields[kField].kind == rules::Field::kSigned;
 
-  static i64 run(const TensorRecord& tensor, const TensorStep& step, formats::Noise noise, const Tile& first,
-                 i64 tiles) {
+  static i64 run(const TensorRecord& tensor, const void* grads, const TensorStep& step, formats::Noise noise,
+                 const Tile& first, i64 tiles) {
     const auto coefficients = step.coefficients.get<typename Rule::Coefficients>();
     const float grad_scale = step.grad_scale;
     Counters<Order> counters(noise, first.position);
     const Stored<Weight> weight(tensor.planes[0], first.offset);
-    const Stored<Grad> grad({const_cast<void*>(tensor.grad)}, first.offset);
+    const Stored<Grad> grad({const_cast<void*>(grads)}, first.offset);
     u8* codes[kFields];
     u32* all_scales[kFields];
     for (int f = 0; f < kFields; ++f) {

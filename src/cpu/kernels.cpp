@@ -95,7 +95,7 @@ void measure(const KernelKey& variant, const Launch& l, i64 number) {
   const Job& job = job_of(l, number);
   const Chunk chunk = job.chunk(number);
   TypeList<formats::Fp32, formats::Bf16, formats::Fp16>::at(variant.grad, [&]<class Codec>(Codec) {
-    const auto* words = static_cast<const typename Codec::Word*>(l.tensors[job.tensor].grad) + chunk.column;
+    const auto* words = static_cast<const typename Codec::Word*>(l.grads[job.tensor]) + chunk.column;
     if (variant.summarise == 0) {
       l.partial(column::kGrad, number) = sum_of_squares<Codec>(words, chunk.columns);
       return;
@@ -151,7 +151,8 @@ class Sweep {
       Tile tile = Tile::at(tensor_, chunk.matrix, row, chunk.column);
       for (i64 done = 0; done < chunk.columns; done += kBlock, tile = tile.after(1)) {
         if (int8_pass_ != nullptr) {
-          const i64 tiles = int8_pass_(tensor_, step_, noise_, tile, (chunk.columns - done) / kBlock);
+          const i64 tiles = int8_pass_(tensor_, l_.grads[job_.tensor], step_, noise_, tile,
+                                       (chunk.columns - done) / kBlock);
           tile = tile.after(tiles);
           done += tiles * kBlock;
           if (done == chunk.columns) break;
@@ -199,7 +200,7 @@ class Sweep {
       if (has(v_.summarise, p)) summaries_[p].add<formats::Fp32, false>(o.planes[p], count);
     }
     if (!step_.active) return;
-    const Plane grad = {const_cast<void*>(tensor_.grad)};
+    const Plane grad = {const_cast<void*>(l_.grads[job_.tensor])};
     if (direct) {
       o.weight = tensor_.planes[0];
       o.grad = grad;

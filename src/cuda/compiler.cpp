@@ -126,10 +126,21 @@ std::string run_nvrtc(const Source& source, int architecture) {
 
 }  // namespace
 
-Source Source::of_sweep(const KernelKey& variant, int blocks_per_sm) {
-  const std::string code = hex(variant.pack());
-  return entry_point("schuss_sweep_" + code, "", "sweep<0x" + code + "ULL>(launch)",
-                     variant.measure ? 0 : blocks_per_sm);
+Source Source::of_sweep(const KernelKey& key, int blocks_per_sm) {
+  std::string name = "schuss_sweep";
+  std::string members;
+  const auto add = [&](const char* type, i64 value) {
+    name += "_" + std::to_string(value);
+    members += type + ("(" + std::to_string(value)) + "), ";
+  };
+  for (const i64 value : std::initializer_list<i64>{key.measure, key.rule, key.pass, key.reads, key.writes,
+                                                    key.summarise, key.sums, key.factored}) {
+    add("", value);
+  }
+  add("schuss::formats::Format", key.grad);
+  for (const formats::Format format : key.planes) add("schuss::formats::Format", format);
+  return entry_point(name, "", "sweep<schuss::KernelKey{" + members + "}>(launch)",
+                     key.measure ? 0 : blocks_per_sm);
 }
 
 Source Source::of_stages() { return entry_point("schuss_stage", ", int stage", "stage(launch, stage)"); }

@@ -49,11 +49,13 @@ Function Gpu::load(const Source& source) {
   return function;
 }
 
-Function Gpu::sweep_kernel(const KernelKey& variant, int blocks_per_sm) {
+Function Gpu::sweep_kernel(const KernelKey& key, int blocks_per_sm) {
   const std::lock_guard lock(mutex_);
-  Function& function = sweeps_[{variant.pack(), blocks_per_sm}];
-  if (function == nullptr) function = load(Source::of_sweep(variant, blocks_per_sm));
-  return function;
+  const std::pair wanted(key, blocks_per_sm);
+  for (const auto& [known, function] : sweeps_) {
+    if (known == wanted) return function;
+  }
+  return sweeps_.emplace_back(wanted, load(Source::of_sweep(key, blocks_per_sm))).second;
 }
 
 Function Gpu::stage_kernel() {

@@ -50,7 +50,7 @@ class Gpu {
   int architecture_ = 0;
   std::recursive_mutex mutex_;
   std::deque<std::string> images_;  ///< Kept, as the driver may load a kernel from its image late.
-  std::map<std::pair<u64, int>, Function> sweeps_;
+  std::deque<std::pair<std::pair<KernelKey, int>, Function>> sweeps_;
   Function stages_ = nullptr;
   std::deque<Staging> staging_;  ///< Longest unused first.
   char* spare_ = nullptr;

@@ -8,10 +8,9 @@
 
 namespace schuss::cuda {
 
-template <u64 kCode>
+template <KernelKey kKey>
 SCHUSS_INLINE void measure(const Launch& l) {
-  constexpr KernelKey kVariant = KernelKey::unpack(kCode);
-  using Codec = TypeAt<kVariant.grad, formats::All>;
+  using Codec = TypeAt<kKey.grad, formats::All>;
   constexpr int kRun = 16 / sizeof(typename Codec::Word);
   // With a single stream, one tile per warp is too little in flight to fill the memory bus.
   constexpr int kTiles = 4;
@@ -21,10 +20,10 @@ SCHUSS_INLINE void measure(const Launch& l) {
   const i64 number = l.chunks - 1 - blockIdx.x;
   const Job& job = l.job_of(number);
   const Chunk chunk = job.chunk(number);
-  const Plane grad = {const_cast<void*>(l.tensors[job.tensor].grad)};
+  const Plane grad = {const_cast<void*>(l.grads[job.tensor])};
   const int count = int(chunk.columns);
 
-  Statistics<kVariant.columns()> statistics;
+  Statistics<kKey.columns()> statistics;
   int zeros = 0;
   for (int start = warp_number() * formats::kBlock; start < count; start += kTiles * kStride) {
     Stored<Codec, kRun> tiles[kTiles];
@@ -37,7 +36,7 @@ SCHUSS_INLINE void measure(const Launch& l) {
       SCHUSS_UNROLL
       for (int j = 0; j < kItems; ++j) {
         // The zeros past the end do no harm to the squares alone.
-        if (kVariant.summarise != 0 && place<kRun>(j) >= count - start - k * kStride) continue;
+        if (kKey.summarise != 0 && place<kRun>(j) >= count - start - k * kStride) continue;
         statistics.summarise(column::kGrad, tiles[k].decode(j));
         zeros += tiles[k].decode(j) == 0 ? 1 : 0;
       }
@@ -48,37 +47,36 @@ SCHUSS_INLINE void measure(const Launch& l) {
 }
 
 /// One chunk of one pass.
-template <u64 kCode>
+template <KernelKey kKey>
 class Update {
-  static constexpr KernelKey kVariant = KernelKey::unpack(kCode);
-  using Rule = TypeAt<kVariant.rule, rules::All>;
-  using Pass = TypeAt<kVariant.pass, typename Rule::Passes>;
+  using Rule = TypeAt<kKey.rule, rules::All>;
+  using Pass = TypeAt<kKey.pass, typename Rule::Passes>;
   template <int kPlane>
-  using CodecOf = TypeAt<kVariant.planes[kPlane], formats::All>;
-  using GradCodec = TypeAt<kVariant.grad, formats::All>;
+  using CodecOf = TypeAt<kKey.planes[kPlane], formats::All>;
+  using GradCodec = TypeAt<kKey.grad, formats::All>;
 
-  static constexpr u32 kReads = kVariant.reads, kWrites = kVariant.writes, kSummarise = kVariant.summarise;
-  static constexpr int kSums = kVariant.sums;
+  static constexpr u32 kReads = kKey.reads, kWrites = kKey.writes, kSummarise = kKey.summarise;
+  static constexpr int kSums = kKey.sums;
   static constexpr bool kGrad = Pass::kAccess.grad;
-  static constexpr bool kLineSums = kVariant.factored && Pass::kAccess.line_sums;
-  static constexpr bool kLineFactors = kVariant.factored && Pass::kAccess.line_factors;
+  static constexpr bool kLineSums = kKey.factored && Pass::kAccess.line_sums;
+  static constexpr bool kLineFactors = kKey.factored && Pass::kAccess.line_factors;
 
   template <class Test>
   static constexpr bool uses_any(Test test) {
     bool any = false;
     formats::All::each([&](auto codec, int format) {
       for (int p = 0; p < kPlanes; ++p)
-        any |= (kReads >> p & 1) != 0 && kVariant.planes[p] == format && test(codec);
+        any |= (kReads >> p & 1) != 0 && kKey.planes[p] == format && test(codec);
     });
     return any;
   }
 
   /// With so few bytes to move, instructions set the pace, and a second loop that checks nothing pays.
   static constexpr bool kHasWholeLoop =
-      !kVariant.factored && uses_any([]<class Codec>(Codec) { return Codec::kNoisy; });
+      !kKey.factored && uses_any([]<class Codec>(Codec) { return Codec::kNoisy; });
   /// Four fp32 values fill a 16-byte access. Eight would give each thread two, and each half of a sector.
   static constexpr int kRun =
-      kVariant.grad == formats::kFp32 || kVariant.factored || uses_any([]<class Codec>(Codec) {
+      kKey.grad == formats::kFp32 || kKey.factored || uses_any([]<class Codec>(Codec) {
         return sizeof(typename Codec::Word) == 4 || sizeof(typename Codec::Extra) == 4;
       })
           ? 4
@@ -91,7 +89,7 @@ class Update {
     const TensorRecord& tensor = l.tensors[job.tensor];
     const TensorStep& step = l.tensor_steps[tensor.id];
     if (!step.active && kSummarise == 0) return;
-    Update update(l, tensor, step);
+    Update update(l, tensor, l.grads[job.tensor], step);
 
     const Chunk chunk = job.chunk(number);
     const Tile corner = Tile::at(tensor, chunk.matrix, chunk.row, chunk.column);
@@ -130,9 +128,9 @@ class Update {
   }
 
  private:
-  SCHUSS_INLINE Update(const Launch& l, const TensorRecord& tensor, const TensorStep& step)
+  SCHUSS_INLINE Update(const Launch& l, const TensorRecord& tensor, const void* grad, const TensorStep& step)
       : planes_{tensor.planes[0], tensor.planes[1], tensor.planes[2], tensor.planes[3]},
-        grad_{const_cast<void*>(tensor.grad)},
+        grad_{const_cast<void*>(grad)},
         line_factors_{l.line_factors},
         coefficients_(step.coefficients.get<typename Rule::Coefficients>()),
         grad_scale_(step.grad_scale),
@@ -220,16 +218,16 @@ class Update {
   const float grad_scale_, grad_limit_;
   const formats::Noise noise_;
   const bool active_;
-  Statistics<kVariant.columns()> statistics_;
+  Statistics<kKey.columns()> statistics_;
   float column_sums_[kItems] = {};
 };
 
-template <u64 kCode>
+template <KernelKey kKey>
 SCHUSS_INLINE void sweep(const Launch& l) {
-  if constexpr (KernelKey::unpack(kCode).measure) {
-    measure<kCode>(l);
+  if constexpr (kKey.measure) {
+    measure<kKey>(l);
   } else {
-    Update<kCode>::run(l);
+    Update<kKey>::run(l);
   }
 }
 

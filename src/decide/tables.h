@@ -82,7 +82,6 @@ struct Plane {
 
 struct TensorRecord {
   Plane planes[kPlanes];
-  const void* grad;
   float* step;
   float* started;        ///< Only under a rule whose first call does not count as a step.
   float* norm_average;   ///< Only under adaptive clipping.
@@ -290,6 +289,7 @@ struct Launch {
   const GroupRecord* groups;
   const ScheduleNode* schedules;
   const TensorRecord* tensors;
+  const void* const* grads;  ///< Beside `tensors`, since their addresses alone change at most steps.
   const Job* jobs;
 
   Progress* progress;

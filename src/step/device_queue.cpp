@@ -61,7 +61,7 @@ void DeviceQueue::begin(StepTables tables) {
 
 i32 DeviceQueue::add(const TensorRecord& record, const void* grad, TensorJobs& jobs) {
   const auto index = i32(records_.size());
-  records_.emplace_back(record).grad = grad;
+  records_.push_back(record);
   grads_.push_back(grad);
   for (Job& job : jobs.by_sweep) job.tensor = index;
   needs_.jobs += std::ssize(jobs.by_sweep) + 1;  // A sharded step lists the measured tensors again.
@@ -226,6 +226,7 @@ void DeviceQueue::submit() {
     l.step = reinterpret_cast<const StepRecord*>(step.data());
     l.groups = reinterpret_cast<const GroupRecord*>(groups.data());
     l.schedules = reinterpret_cast<const ScheduleNode*>(schedules.data());
+    l.grads = reinterpret_cast<const void* const*>(grads.data());
     l.tensors = reinterpret_cast<const TensorRecord*>(tensors.data());
     l.jobs = reinterpret_cast<const Job*>(jobs.data()) + first_jobs_[i];
     l.progress = progress();

@@ -16,9 +16,9 @@ namespace emulated {
 
 using schuss::Launch;
 
-template <schuss::u64 kCode>
+template <schuss::KernelKey kKey>
 void sweep(void* const* arguments) {
-  schuss::cuda::sweep<kCode>(*static_cast<const Launch*>(arguments[0]));
+  schuss::cuda::sweep<kKey>(*static_cast<const Launch*>(arguments[0]));
 }
 
 template <class = void>

@@ -7,7 +7,7 @@
 namespace emulated {
 
 const Kernel* find_kernel(std::string_view name) {
-#define SWEEP(code) {"schuss_sweep_" #code, {sizeof(Launch)}, sweep<0x##code##ULL>},
+#define SWEEP(name, ...) {#name, {sizeof(Launch)}, sweep<__VA_ARGS__>},
   static const Kernel kKernels[] = {
       {"schuss_stage", {sizeof(Launch), sizeof(int)}, stage<>},
 #include "sweeps.inc"

@@ -86,7 +86,7 @@ INSTANTIATE_TEST_SUITE_P(Kernels, EveryCase, testing::ValuesIn(cases()), testing
 using Kernels = Emulated;
 
 TEST_F(Kernels, TheCasesHaveEveryPassOfEveryRuleAndWriteEveryFormat) {
-#define SWEEP(code) KernelKey::unpack(0x##code##ULL),
+#define SWEEP(name, ...) __VA_ARGS__,
   const KernelKey sweeps[] = {
 #include "sweeps.inc"
   };

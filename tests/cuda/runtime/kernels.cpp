@@ -44,7 +44,7 @@ const Kernel* find_kernel(std::string_view name) {
   kernel = {key, {sizeof(Launch)}};
   if (is_stage) kernel.parameter_sizes.push_back(sizeof(int));
   if (emulated_machine()->skips_work) return &kernel;
-  const std::string function = is_stage ? "stage" : "sweep<0x" + key.substr(key.rfind('_') + 1) + "ULL>";
+  const std::string function = is_stage ? "stage" : "sweep<" + key_of(key) + ">";
   kernel.run = reinterpret_cast<decltype(kernel.run)>(build(key, function));
   return kernel.run != nullptr ? &kernel : nullptr;
 }
