@@ -136,9 +136,16 @@ void bind_options(nb::module_& module) {
   module.def("is_matrix_rule", [](nb::handle group, const std::string& rule) {
     return is_matrix_rule(read_group(group, rule));
   });
-  module.def("matrix_work", [](nb::handle group, const std::string& rule, const Extents& shape) {
-    return matrix_work(read_group(group, rule), Shape(shape));
-  });
+  module.def(
+      "matrix_work",
+      [](nb::handle group, const std::string& rule, const Extents& shape, const std::string& name) {
+        try {
+          return matrix_work(read_group(group, rule), Shape(shape));
+        } catch (const Error& error) {
+          throw Error(name + " " + (error.what() + error.context_size));
+        }
+      },
+      "group"_a, "rule"_a, "shape"_a, "name"_a = "a parameter");
   module.def(
       "state_specs",
       [](nb::handle group, const std::string& rule, std::string_view dtype, const Extents& shape,

@@ -49,8 +49,8 @@ std::string Fields::name(std::string_view key, std::size_t item) const {
   return name(key) + "[" + std::to_string(item) + "]";
 }
 
-void Fields::refuse(const std::string& why) const {
-  throw Error((path_.empty() ? "The recipe " : "'" + path_ + "' ") + why);
+void Fields::refuse(const std::string& why, const char* missing_key) const {
+  throw Error((path_.empty() ? "The recipe " : "'" + path_ + "' ") + why, missing_key);
 }
 
 std::optional<double> Fields::number(std::string_view key, Range range) {

@@ -38,7 +38,7 @@ class Fields {
   [[nodiscard]] std::string name(std::string_view key) const;
   [[nodiscard]] std::string name(std::string_view key, std::size_t item) const;
   /// Throws an Error that starts with this dictionary's name.
-  [[noreturn]] void refuse(const std::string& why) const;
+  [[noreturn]] void refuse(const std::string& why, const char* missing_key = nullptr) const;
 
   std::optional<double> number(std::string_view key, Range range = {});
   std::optional<std::int64_t> count(std::string_view key, Range range = {.low = 0});

@@ -32,11 +32,10 @@ class Lengths {
 
   double total() {
     const std::optional<double> total = find("total");
-    if (!total) {
-      fields_.refuse(unit_.tokens && !unit_.tokens_after
-                         ? "needs the length of the run. Add 'total_tokens'."
-                         : "needs the length of the run. Add 'total_steps', or pass total_steps=.");
-    }
+    if (!total && unit_.tokens && !unit_.tokens_after)
+      fields_.refuse("needs the length of the run. Add 'total_tokens'.", "total_tokens");
+    if (!total)
+      fields_.refuse("needs the length of the run. Add 'total_steps', or pass total_steps=.", "total_steps");
     if (*total == 0) fields_.refuse("has a run of length 0. Give it at least one step.");
     return *total;
   }

@@ -171,7 +171,7 @@ class RecipeChecker {
     try {
       options = checked_options(options);
     } catch (const Error& error) {
-      throw Error(std::string("In 'fallback': ") + error.what());
+      throw Error("In 'fallback': ", error);
     }
     for (const auto& entry : fields.given()) fields.keep(entry.first, options.at(entry.first));
     recipe_.fallback = by_rule_[rule] = options;
@@ -217,7 +217,7 @@ class RecipeChecker {
   void check_options(Entry& entry) {
     std::vector<Options> bases{recipe_.options};
     for (const auto& [rule, options] : by_rule_) bases.push_back(options);
-    std::string first_error;
+    std::vector<Error> errors;
     for (const Options& base : bases) {
       try {
         const Options merged = checked_options(overlaid(base, entry.options));
@@ -227,10 +227,10 @@ class RecipeChecker {
         made = overlaid(merged, made);
         return;
       } catch (const Error& error) {
-        if (first_error.empty()) first_error = error.what();
+        errors.push_back(error);
       }
     }
-    throw Error("In '" + entry.name + "': " + first_error);
+    throw Error("In '" + entry.name + "': ", errors[0]);
   }
 
   CheckedRecipe recipe_;

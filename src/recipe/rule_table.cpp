@@ -24,6 +24,7 @@ RuleInfo describe_rule(int id) {
       .counters = until_null(Rule::kCounters),
       .lines = until_null(Rule::kLines),
       .metric_name = Rule::kMetric,
+      .is_adam = std::is_same_v<Rule, rules::Adam> || std::is_same_v<Rule, rules::ScheduleFree<true>>,
       .excuse = [](const RuleOptions& o, int pass) { return Rule::excuse(o.get<Own>(), pass); },
       .sets_rate = [](const RuleOptions& o) { return Rule::sets_rate(o.get<Own>()); },
       .unused = [](const RuleOptions& o, bool factored) { return Rule::unused(o.get<Own>(), factored); },
@@ -93,6 +94,19 @@ std::vector<std::string_view> rule_names() {
   std::vector<std::string_view> names;
   for (const NamedRule& rule : named_rules()) names.push_back(rule.name);
   return names;
+}
+
+RuleTraits rule_traits(std::string_view name) {
+  const RuleInfo& rule = *find_rule(std::string(name)).rule;
+  const bool projects = rule.matrix != nullptr && rule.matrix->inner != nullptr;
+  RuleTraits traits = {.base = rule.name,
+                       .projected = projects ? rule.matrix->inner : "",
+                       .elementwise = rule.passes.size() == 1,
+                       .adam = projects ? rule_traits(rule.matrix->inner).adam : rule.is_adam};
+  for (const rules::Access& pass : rule.passes) {
+    if (pass.operation != std::string_view("step")) traits.operations.emplace_back(pass.operation);
+  }
+  return traits;
 }
 
 const NamedRule& find_rule(const Value& name) {

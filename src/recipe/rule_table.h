@@ -23,6 +23,7 @@ struct RuleInfo {
   std::span<const char*const> counters, lines;
   std::vector<rules::Access> passes;
   const char* metric_name;
+  bool is_adam;
 
   /// Throws Error for options that exclude each other.
   RuleOptions (*read)(OptionReader&);

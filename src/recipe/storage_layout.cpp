@@ -140,7 +140,7 @@ std::vector<StateSpec> state_specs(const Options& options, DType dtype, const Sh
                                    const Shard* shard) {
   const Settings settings(options);
   std::vector<StateSpec> specs;
-  about(shape, [&] {
+  about_parameter([&] {
     StorageLayout(settings, dtype, shape, shard).each_state([&](const StateSpec& spec, StateRole) {
       specs.push_back(spec);
     });
@@ -152,7 +152,7 @@ bool is_matrix_rule(const Options& options) { return Settings(options).matrix !=
 
 double matrix_work(const Options& options, const Shape& whole) {
   const Settings settings(options);
-  return settings.matrix ? about(whole, [&] { return settings.matrix->work_of(whole); }) : 0;
+  return settings.matrix ? about_parameter([&] { return settings.matrix->work_of(whole); }) : 0;
 }
 
 }  // namespace schuss

@@ -66,15 +66,13 @@ struct StorageLayout {
   void place(const Shape& offset, bool by_rows);
 };
 
-/// Gives the predicates that `work` throws a subject.
+/// Puts a subject before the errors of `work`, which are predicates as StorageLayout's are.
 template <class Work>
-auto about(const Shape& shape, Work work) {
+auto about_parameter(Work work) {
   try {
     return work();
   } catch (const Error& error) {
-    const std::string predicate = error.what();
-    throw Error("a parameter " +
-                (predicate.starts_with("has shape") ? "" : "of shape " + shape.repr() + " ") + predicate);
+    throw Error("a parameter ", error);
   }
 }
 

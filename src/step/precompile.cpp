@@ -20,7 +20,7 @@ void add_variants(const Options& options, DType weight, DType grad, bool metrics
   // Small and large vectors and matrices between them get every format that the options can lead to.
   for (const Shape& shape : {Shape{8}, Shape{1 << 20}, Shape{8, 8}, Shape{1024, 1024}}) {
     const SweepKind kind =
-        about(shape, [&] { return SweepKind::of(StorageLayout(sweeps, weight, shape, nullptr), grad); });
+        about_parameter([&] { return SweepKind::of(StorageLayout(sweeps, weight, shape, nullptr), grad); });
     for (const rules::Access& access : settings.rule->passes)
       std::ranges::for_each(kind.sweeps(access.operation, false), add);
     if (metrics) std::ranges::for_each(kind.sweeps("step", true), add);

@@ -28,15 +28,14 @@ def translate(saved: Mapping[str, Any], live: list[Group], rule: str) -> dict[st
             # transformers' Adafactor and OLMo-core's Lion save these and never read them back.
             own.pop("RMS", None)
             own.pop("step_factor", None)
-        # A rule goes by many names, so it is known here by an option that only it has.
-        rewordings = {"use_nvlamb": _lamb, "torch_form": _adafactor, "rho": _sophia, "shampoo_beta": _soap}
-        for option, reword in rewordings.items():
-            if _engine.is_option(target.get("rule", rule), option):
-                try:
-                    reword(group, states)
-                except ValueError as error:
-                    raise ValueError(f"group {number} of the state dict: {error}") from None
-        if _engine.is_option(target.get("rule", rule), "proj_type"):
+        traits = _engine.rule_traits(target.get("rule", rule))
+        rewordings = {"lamb": _lamb, "adafactor": _adafactor, "sophiag": _sophia, "soap": _soap}
+        if reword := rewordings.get(traits.projected or traits.base):
+            try:
+                reword(group, states)
+            except ValueError as error:
+                raise ValueError(f"group {number} of the state dict: {error}") from None
+        if traits.projected:
             for key, param in zip(group["params"], target["params"], strict=True):
                 _galore(state.get(key) or {}, param)
     return {**saved, "state": state, "param_groups": groups}

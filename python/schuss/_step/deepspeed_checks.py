@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from schuss import _engine
 from schuss._step.driver import Group
 
-_ELEMENTWISE = {"sgd", "apex.sgd", "adam", "adamw", "apex.adam", "adam8bit", "lion", "lionw"}
-_BETWEEN_STEPS = {"sophiag", "adamwschedulefree", "sgdschedulefree"}
 # The engine options that need neither whole tensors nor one call of `step` for each update.
 _HARMLESS = {"maximize", "master", "seed", "skip_window", "grad_norm_beta", "capturable", "fixed_fields"}
 _IN_THE_CONFIG = {"max_grad_norm": "gradient_clipping", "schedule": "scheduler", "loss_scale": "fp16"}
@@ -31,8 +29,8 @@ def check(stepped: list[Group], groups: list[Group], rule: str) -> None:
         own = group.get("rule", rule)
         if are_flat:
             _check_for_flat_pieces(group, own)
-        elif own in _BETWEEN_STEPS or group.get("loss_scale"):
-            what = f"the rule '{own}'" if own in _BETWEEN_STEPS else "'loss_scale'"
+        elif (operations := _engine.rule_traits(own).operations) or group.get("loss_scale"):
+            what = f"the rule '{own}'" if operations else "'loss_scale'"
             raise ValueError(
                 f"{what} needs the model's own parameters, but they were replaced by copies, as DeepSpeed "
                 "does in bf16 and fp16. Do without it, or without the copies: schuss keeps master weights."
@@ -52,5 +50,5 @@ def _check_for_flat_pieces(group: Group, rule: str) -> None:
             continue
         theirs = _IN_THE_CONFIG.get(key)
         raise refusal(f"'{key}'", f"Set DeepSpeed's '{theirs}' instead" if theirs else "Leave it out")
-    if rule not in _ELEMENTWISE:
+    if not _engine.rule_traits(rule).elementwise:
         raise refusal(f"the rule '{rule}'", "Choose SGD, Adam, AdamW or Lion")

@@ -67,12 +67,8 @@ def check_matrices(groups: list[Group], rule: str) -> None:
         return
     first = sum(len(earlier["params"]) for earlier in groups[:-1])
     for position, param in enumerate(group["params"]):
-        try:
-            if not is_lazy(param):
-                _engine.matrix_work(group, rule, param.shape)
-        except ValueError as error:
-            name = parameter_name(group, position, first + position)
-            raise ValueError(str(error).replace("a parameter", name, 1)) from None
+        if not is_lazy(param):
+            _engine.matrix_work(group, rule, param.shape, parameter_name(group, position, first + position))
 
 
 def parameter_name(group: Group, position: int, index: int) -> str:

@@ -381,7 +381,8 @@ class Optimizer(torch.optim.Optimizer):
                 group["train_mode"] = train
 
     def _has_hessian(self) -> bool:
-        return any(group.get("rule", self._rule) == "sophiag" for group in self.param_groups)
+        rules = {group.get("rule", self._rule) for group in self.param_groups}
+        return any("update_hessian" in _engine.rule_traits(rule).operations for rule in rules)
 
     def _only_asks_for_state(self) -> bool:
         """torch.distributed.checkpoint has state made by a step with no rate and gradients of zero."""

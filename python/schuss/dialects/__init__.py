@@ -13,7 +13,7 @@ from schuss.dialects._documents import has_flags, read_document, split_command_l
 from schuss.dialects._flags import read_flags
 from schuss.dialects._limits import check_limits
 from schuss.dialects._recognition import recognise, unwrap_export
-from schuss.dialects._section import Options, Section, is_list
+from schuss.dialects._section import Options, Section, config_error, is_list
 
 __all__ = ["load_recipe"]
 
@@ -63,7 +63,7 @@ def load_recipe(
             origin = f"{path or 'The config'} ({dialect}): "
         recipe = Recipe(_translate(config, is_flags, dialect, context), **context.keywords_left())
     except ValueError as error:
-        raise ValueError(f"{origin}{error}") from None
+        raise config_error(f"{origin}{error}", getattr(error, "missing_key", None)) from None
     for message in context.warnings:
         warnings.warn(origin + message, stacklevel=2)
     return recipe

@@ -6,7 +6,7 @@ from typing import Any
 from schuss.dialects._context import Context
 from schuss.dialects._deepspeed_schedules import rate_and_schedule
 from schuss.dialects._matrices import split
-from schuss.dialects._section import Keys, Options, Section
+from schuss.dialects._section import Keys, Options, Section, config_error
 
 _ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
 _RULES: dict[str, Options] = {
@@ -94,7 +94,10 @@ def _filled(document: Mapping[str, Any], context: Context) -> Section:
             still_open[".".join(keys)] = keyword
     if still_open:
         keywords = ", ".join(dict.fromkeys(still_open.values()))
-        raise ValueError(f'These are "auto": {", ".join(still_open)}. Pass the keywords {keywords}.')
+        missing_key = "total_steps" if "total_steps" in still_open.values() else None
+        raise config_error(
+            f'These are "auto": {", ".join(still_open)}. Pass the keywords {keywords}.', missing_key
+        )
 
     def fill(keys: Keys, value: Any) -> Any:
         if not _is_auto(value):

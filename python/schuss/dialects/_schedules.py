@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from schuss._recipe import Recipe
-from schuss.dialects._section import Options
+from schuss.dialects._section import Options, config_error
 
 Schedule = Options
 
@@ -58,7 +58,9 @@ def ratio(rate: float, lr: float) -> float:
 
 def need_horizon(total: int | None, why: str) -> int:
     if total is None:
-        raise ValueError(f"The schedule needs the length of the run, but {why}. Pass total_steps.")
+        raise config_error(
+            f"The schedule needs the length of the run, but {why}. Pass total_steps.", "total_steps"
+        )
     return total
 
 

@@ -56,6 +56,13 @@ def _nearest(word: str, candidates: Iterable[str], similarity: float) -> str | N
     return spellings[near[0]] if near else None
 
 
+def config_error(message: str, missing_key: str | None) -> ValueError:
+    """As the engine raises it: `missing_key` is a keyword that the caller can add to mend it."""
+    error = ValueError(message)
+    vars(error)["missing_key"] = missing_key
+    return error
+
+
 class Section:
     """One dictionary of a config, or one list with positions for keys.
 
