@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from schuss import _engine
 from schuss._distributed.collectives import is_process_group
 from schuss._step.driver import Group
+from schuss._step.group_keys import check_rule_choice
 
 
 def checked(rule: str, options: Mapping[str, Any]) -> Group:
@@ -34,7 +35,9 @@ def checked_group(rule: str, group: Group) -> Group:
     """The same for a group, in which keys that the engine does not know belong to the user."""
     rule = str(group.get("rule", rule))
     known = {key: value for key, value in group.items() if key == "rule" or _engine.is_option(rule, str(key))}
-    return {**group, **checked(rule, known)}
+    group = {**group, **checked(rule, known)}
+    check_rule_choice(group, rule)
+    return group
 
 
 def defaults_for(group: Group, rule: str, defaults: Group) -> Group:

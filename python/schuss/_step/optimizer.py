@@ -21,6 +21,7 @@ from schuss._distributed.process_groups import ProcessGroups
 from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
+from schuss._step.group_keys import GroupKeys
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -78,6 +79,7 @@ class Optimizer(torch.optim.Optimizer):
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
         self._passed = Passed(passed, self.defaults)
+        self._group_keys = GroupKeys([], rule)
         self._process_groups.first_groups = len(self.param_groups)
         self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._all_groups = self.param_groups  # ZeRO shows one at a time
@@ -319,6 +321,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._captured.restore(self.state)
             self._hooks.updated.clear()
             self._consolidated = None
+            self._group_keys = GroupKeys(self.param_groups, self._rule)
             self._hooks.claim(self)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
@@ -340,6 +343,7 @@ class Optimizer(torch.optim.Optimizer):
             self._engine = _engine.Engine(self._rule)
             self._engine.restore(self.param_groups, progress)
             self._warned_of_scheduler = False
+            self._group_keys = GroupKeys(self.param_groups, self._rule)
             self._hooks = in_backward.GradientHooks()
             self._hooks.claim(self)
             if self._recipe_groups:
@@ -364,6 +368,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _run(self, **inputs: Any) -> None:
         self._consolidated = None
+        if not self._hooks.updated:  # once a step, also with `in_backward`
+            self._group_keys.apply(self.param_groups)
         params = self._driver().step(self._engine, **inputs)
         if graphs.is_capturing():
             self._captured = self._captured or graphs.CapturedTensors()
