@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import schuss
-from ranks import on_ranks
+from ranks import on_mesh, on_ranks
 from support import assert_near, assert_same_bits, master_of, random_parameters, snapshot, twins_of
 
 SHAPES = [(16, 8), (8,)]
@@ -187,6 +188,16 @@ def _skip_together():
         train(twins, torch.optim.AdamW(twins, lr=0.01), reference)
         assert scaler.state_dict() == reference.state_dict(), way
         torch.testing.assert_close(params, [twin.to(params[0].dtype) for twin in twins], msg=way)
+
+    for kind in (torch.amp.GradScaler, ShardedGradScaler):
+        params = [on_mesh(torch.ones(4, 4), 0)]
+        opt, scaler = schuss.SGD(params, lr=1.0, max_grad_norm=100.0), kind("cpu", init_scale=256)
+        for overflow in (False, True, False):
+            opt.zero_grad()
+            scaler.scale(params[0].to_local().sum() * (math.inf if overflow and rank == 1 else 1)).backward()
+            scaler.step(opt)
+            scaler.update()
+        assert (scaler.get_scale(), params[0].full_tensor().unique().tolist()) == (128, [-1])
 
 
 def test_an_overflow_on_one_rank_skips_the_step_and_lowers_the_scale_on_all():

@@ -19,7 +19,7 @@ class FrozenParameters:
     built, and the whole ones must be freed. A DTensor is not, since `Module.to` fails on one that is.
     """
 
-    def __init__(self, modules: list[nn.Module], on_gradient: Callable[[], None]) -> None:
+    def __init__(self, modules: list[nn.Module], on_gradient: Callable[[], object]) -> None:
         self._modules = [weakref.ref(module) for module in modules]
         self._on_gradient = weakref.WeakMethod(on_gradient)
         self._tensors: dict[str, Callable[[], Tensor | None]] = {}
@@ -64,7 +64,7 @@ class FrozenParameters:
 
 
 @torch.compiler.disable
-def _call(method: "weakref.WeakMethod[Callable[[], None]]", _param: Tensor) -> None:
+def _call(method: "weakref.WeakMethod[Callable[[], object]]", _param: Tensor) -> None:
     if alive := method():
         alive()
 
