@@ -7,6 +7,7 @@ import ctypes
 import functools
 import itertools
 import os
+import traceback
 import warnings
 from collections import namedtuple
 
@@ -33,12 +34,17 @@ def counts():
 
 
 @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_size_t)
+@torch._disable_dynamo
 def _run(number):
     work, captured = _queued[number]
     if not captured:
         del _queued[number]
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-        work()
+    try:
+        with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+            work()
+    except Exception:  # As on a GPU, the next wait reports a launch failure.
+        traceback.print_exc()
+        return False
     return True
 
 
@@ -78,15 +84,29 @@ def _copy(targets, sources):
             target.copy_(source)
 
 
+def _with_seed(seed, work):
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return work()
+
+
+@torch._disable_dynamo
 def _launch(op, *args, **kwargs):
     name = op._schema.name.removeprefix("aten::")
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if name not in _INDEXING and any(tensor.is_cpu and tensor.ndim > 0 for tensor in tensors):
         raise RuntimeError(f"{op} expected all tensors to be on the same device, but found cuda:0 and cpu")
 
+    seed = None
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        generator = kwargs.pop("generator", None) or torch.cuda.default_generators[0]
+        seed = hash((generator.initial_seed(), generator.get_offset())) % 2**32
+        generator.set_offset(generator.get_offset() + 4)
+
     def on_cpu():
         own_args, own_kwargs = tree_map_only(torch.Tensor, _on_cpu, (args, kwargs))
-        return functools.partial(op, *own_args, **own_kwargs)
+        call = functools.partial(op, *own_args, **own_kwargs)
+        return call if seed is None else functools.partial(_with_seed, seed, call)
 
     if name.endswith("_"):
         _enqueue(on_cpu())
@@ -115,6 +135,7 @@ def _replace_kernels():
     library = _replace_kernels.library = torch.library.Library("aten", "IMPL")  # It must stay alive.
     real_copy = torch.library.get_kernel("aten::copy_", "CUDA")
 
+    @torch._disable_dynamo
     def copy_(keys, target, source, non_blocking=False):
         if target.is_cuda and source.is_cuda:
             return _launch(torch.ops.aten.copy_.default, target, source)
@@ -136,4 +157,6 @@ def _replace_kernels():
 def install():
     """torch calls this when it is imported."""
     torch.cuda._sleep = lambda cycles: None  # Every stream is busy until somebody waits for it.
+    for attention in ("flash", "mem_efficient", "cudnn"):  # These have no CPU kernels.
+        getattr(torch.backends.cuda, f"enable_{attention}_sdp")(False)
     torch.cuda._lazy_call(_replace_kernels)
