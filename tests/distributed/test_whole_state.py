@@ -119,10 +119,12 @@ def _accelerate_on_the_first_rank_alone_needs_consolidated_state(folder):
     _, opt = ranks.run("zero")
     take_steps(opt, range(2))
     PartialState(cpu=True)
-    if dist.get_rank() == 0:
-        impatient = mock.patch("schuss._checkpoint.hosts._SECONDS_TO_ARRIVE", 0)
-        with impatient, pytest.raises(ValueError, match="call save_state on every rank"):
-            save()
+    for prepare in (lambda: None, lambda: opt.consolidate_state_dict(to=1)):
+        prepare()
+        if dist.get_rank() == 0:
+            impatient = mock.patch("schuss._checkpoint.hosts._SECONDS_TO_ARRIVE", 0)
+            with impatient, pytest.raises(ValueError, match="call save_state on every rank"):
+                save()
     expected = opt.full_state_dict()["state"]
     opt.consolidate_state_dict()
     if dist.get_rank() == 0:
@@ -200,9 +202,10 @@ def test_a_partial_load_goes_on_with_the_momentum_of_torchs_sgd(tmp_path):
     torch.testing.assert_close(ours[0].state_dict(), theirs[0].state_dict())
 
 
-def test_torchs_state_dict_may_be_edited_and_set_again():
+def test_torchs_state_dict_may_be_kept_edited_and_set_again():
     model, opt = trained(schuss.AdamW, 2)
     saved = get_state(model, opt)
+    take_steps(opt, [2])
     saved["state"]["gain"]["exp_avg"].zero_()
     expected = snapshot(opt)
     set_state(model, opt, saved)

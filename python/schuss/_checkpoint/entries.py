@@ -75,6 +75,7 @@ def _cut(wholes: dict[str, Tensor], stand_in: StandIn, local_shard: LocalShard, 
                     f"{tuple(local_shard.whole)}. Check that the model is the same."
                 )
             continue
+        local_shard.check_whole_is_defined(name)
         scale_key = f"{key}_scale"
         scales = wholes.get(scale_key)
         if scales is not None and local_shard.column_parts > 1 and scale_key not in extents:
@@ -129,10 +130,12 @@ def shard_of(tensor: DTensor) -> LocalShard:
 
 
 def gathered(entry: DTensor) -> Tensor:
+    shard = shard_of(entry)
+    shard.check_whole_is_defined(f"a parameter of shape {tuple(entry.shape)}")
     if entry.dtype != torch.int16:
         return entry.full_tensor()
     # No back end sends int16, but all of them send two bytes under another name.
-    return shard_of(entry).wrap(local_tensor(entry).view(torch.float16)).full_tensor().view(torch.int16)
+    return shard.wrap(local_tensor(entry).view(torch.float16)).full_tensor().view(torch.int16)
 
 
 def with_contiguous_shards(entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,15 +35,18 @@ def state_dict_for(caller: Caller, optimizer: Optimizer, own: dict[str, Any]) ->
 
 
 def _for_saving(caller: Caller, optimizer: Optimizer, own: dict[str, Any]) -> dict[str, Any]:
-    if optimizer._consolidated is not None:
-        whole = {key: dict(entries) for key, entries in optimizer._consolidated.items()}
-        return {**own, "state": whole or own["state"]}
+    if whole := optimizer._consolidated:
+        return {**own, "state": {key: dict(entries) for key, entries in whole.items()}}
     if caller.purpose is Purpose.UNKNOWN or not full.is_divided(optimizer):
+        return own
+    # Once the state is consolidated on another rank, this one's part will do only if it is not written.
+    is_written = dist.get_rank() == 0 or caller.package == "transformers"
+    if whole is not None and not (is_written and own["state"]):
         return own
     if caller.purpose is Purpose.SAVED_BY_FIRST_RANK and all_ranks_arrive(_SECONDS_TO_ARRIVE):
         # With save_on_each_node, the first rank of every machine writes.
-        writes = dist.get_rank() == 0 or os.environ.get("LOCAL_RANK") == "0"
-        return full.gather(optimizer, own, keep=writes)
+        keeps = dist.get_rank() == 0 or os.environ.get("LOCAL_RANK") == "0"
+        return full.gather(optimizer, own, keep=keeps)
     other_way = {"accelerate": "call save_state on every rank", "transformers": "use schuss.hf.Trainer"}
     raise ValueError(
         f"the optimizer's state is sharded, and {caller.package} would save only the first rank's part. Call "

@@ -53,11 +53,11 @@ def _loaded(entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     }
     if not unloaded or "step" not in entries:
         return entries
-    step_before = next(iter(unloaded.values())).step
-    written = [key for key, record in records.items() if record and key not in unloaded]
-    if float(entries["step"]) == step_before:
-        # Only a rule that keeps no count, as torch's SGD, fills new state and leaves 'step' alone.
-        is_uncounted = "step" in unloaded and step_before == 0 and written
+    step = float(entries["step"])
+    if "step" in unloaded or step == next(iter(unloaded.values())).step:
+        # No other run's count has arrived. One that keeps none, as torch's SGD, may have filled the rest.
+        written = any(record and key not in unloaded for key, record in records.items())
+        is_uncounted = "step" in unloaded and step == 0 and written
         return {key: entry for key, entry in entries.items() if key != "step" or not is_uncounted}
     optional = {"step", *OPTIONAL}
     if not records.keys() - unloaded.keys() - optional and (lacking := unloaded.keys() - optional):

@@ -70,6 +70,9 @@ class Division:
     parts: Sequence[Runs]
     boxes: Sequence[slice]  # where the engine takes each part to lie
     interleaved: bool  # whether some part has several runs, so that the boxes are in rank order
+    # Whether interleaved parts are cut again. fully_shard, distribute_tensor and full_tensor then each
+    # take the ranks to hold other indices.
+    ambiguous: bool = False
 
     def rank_order(self, device: torch.device) -> Tensor:
         """For each position in rank order, its index in the tensor."""
@@ -93,4 +96,6 @@ def divide(length: int, cuts: tuple[tuple[int, int], ...]) -> Division:
         boxes = [slice(part[0].start, part[0].stop) if part else slice(length, length) for part in parts]
         return Division(parts, boxes, interleaved=False)
     ends = itertools.accumulate((sum(map(len, part)) for part in parts), initial=0)
-    return Division(parts, [slice(*pair) for pair in itertools.pairwise(ends)], interleaved=True)
+    factors = [factor for ranks, factor in cuts if ranks > 1]
+    boxes = [slice(*pair) for pair in itertools.pairwise(ends)]
+    return Division(parts, boxes, interleaved=True, ambiguous=max(factors[:-1], default=1) > 1)

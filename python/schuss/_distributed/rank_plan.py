@@ -94,6 +94,14 @@ class LocalShard:
         lengths = set(runs.pop())
         return not runs and len(lengths) == 1 and lengths.pop() % _engine.BLOCK == 0
 
+    def check_whole_is_defined(self, name: str) -> None:
+        if any(division.ambiguous for division in self.divisions.values()):
+            raise ValueError(
+                f"{name} has the placements {self.placements}, which cut a _StridedShard again along its "
+                "dimension. torch has no one order for the whole of it, which matrix rules and whole "
+                "checkpoints need. Shard it along another dimension, with fully_shard's shard_placement_fn."
+            )
+
     def _part_number(self, dim: int, coordinates: Sequence[int]) -> int:
         number = 0
         for mesh_dim in (mesh_dim for mesh_dim, cut in self.cuts.items() if cut == dim):
@@ -157,13 +165,14 @@ class PlacedParameter:
         return self.local_shard is not None and any(self.spans[dim] is axis for dim in self.local_shard.cuts)
 
 
-def _check_rank_order(placed: PlacedParameter) -> None:
+def _check_can_be_gathered(placed: PlacedParameter) -> None:
     """Shards travel by their rank in each process group, which torch numbers in ascending order."""
     shard = placed.local_shard
     if shard is None or placed.sharers is not None:
         return
+    shard.check_whole_is_defined(placed.name)
     for dim in shard.cuts:
-        line = shard.mesh.mesh[(*shard.coordinates[:dim], slice(None), *shard.coordinates[dim + 1 :])]
+        line = shard.mesh.mesh.movedim(dim, -1)[shard.coordinates[:dim] + shard.coordinates[dim + 1 :]]
         if tuple(line.tolist()) != placed.spans[dim].ranks:
             raise ValueError(
                 f"{placed.name} is sharded over a DeviceMesh that lists the ranks {line.tolist()}, but their "
@@ -264,7 +273,7 @@ class RankPlan:
         process_groups.deeds = owners.assign(matrices, process_groups.deeds)
         couriers = {spans: MeshCourier(spans) for spans in {tuple(m.spans) for m in shared.values()}}
         for number, placed in shared.items():
-            _check_rank_order(placed)
+            _check_can_be_gathered(placed)
             ownership = process_groups.deeds[placed.param]
             placed.courier, placed.owner = couriers[tuple(placed.spans)], ownership.owner
             placed.has_owned_state = ownership.matrix.keeps_state

@@ -180,6 +180,8 @@ class Optimizer(torch.optim.Optimizer):
         if not self.state and self._only_asks_for_state():
             self._driver().allocate(self._engine)
             self._was_asked_for_state = True
+            # torch reads only those keys of a flattened state dict that the live groups have.
+            state_dicts.write_progress(self._engine, self.param_groups)
             return
         self._admit_unfrozen()
         if isinstance(loss, Tensor):
