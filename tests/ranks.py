@@ -37,23 +37,22 @@ _PRELOADED = [
 ]
 
 
-def _main(rank, world, backend, store, pipe, function, arguments):
+def _main(rank, world, backend, store, patience, pipe, function, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
     torch.set_num_threads(1)
     try:
         if backend == "nccl":
             torch.cuda.set_device(rank)
-        patience = timedelta(seconds=_PATIENCE)
-        dist.init_process_group(backend, f"file://{store}", patience, world, rank)
+        dist.init_process_group(backend, f"file://{store}", timedelta(seconds=patience), world, rank)
         function(*arguments)
         dist.barrier()
         pipe.send(None)
     except BaseException:
         pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")
-    time.sleep(_PATIENCE)  # until the others have reported too
+    time.sleep(patience)  # until the others have reported too
 
 
-def on_ranks(world, function, *arguments, backend="gloo"):
+def on_ranks(world, function, *arguments, backend="gloo", patience=_PATIENCE):
     """Raises what the first rank to fail has raised. A rank that dies, or waits too long, fails too."""
     context = multiprocessing.get_context("forkserver" if backend == "gloo" else "spawn")
     multiprocessing.set_forkserver_preload(_PRELOADED)
@@ -63,14 +62,14 @@ def on_ranks(world, function, *arguments, backend="gloo"):
         try:
             for rank in range(world):
                 reader, writer = context.Pipe(duplex=False)
-                setup = (rank, world, backend, f"{folder}/store", writer, function, arguments)
+                setup = (rank, world, backend, f"{folder}/store", patience, writer, function, arguments)
                 process = context.Process(target=_main, args=setup, daemon=True)
                 process.start()
                 writer.close()
                 processes.append(process)
                 pipes.append(reader)
             while pipes:
-                ready = wait(pipes, _PATIENCE)
+                ready = wait(pipes, patience)
                 assert ready, "the ranks hang"
                 pipes.remove(ready[0])
                 try:
