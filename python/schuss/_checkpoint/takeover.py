@@ -128,7 +128,7 @@ def restore_peak(group: Group, live: Group, saved: Group, clock: Clock, rule: st
     """A built-in schedule multiplies 'lr', but a run without one has saved a rate that is scheduled already.
     Puts the peak into the merged `group`, and warns if the checkpoint does not show it."""
     has_scheduler = "initial_lr" in live  # which goes on from the saved rate
-    if not live.get("schedule") or has_scheduler or (saved.get("schedule") and clock.is_saved):
+    if not live.get("schedule") or has_scheduler or (saved.get("schedule") is not None and clock.is_saved):
         return []
     if "initial_lr" in saved:
         if "lr" not in live.get("fixed_fields", ()):
