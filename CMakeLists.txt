@@ -60,7 +60,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
-  src/formats/*.h src/rules/*.h src/decide/*.h)
+  src/formats/*.h src/rules/*.h src/modifiers/*.h src/decide/*.h)
 list(APPEND device_headers lane/base.h lane/lane.h cuda/shape.h cuda/block.h cuda/half2.h
   cuda/fragment.h cuda/kernels.h)
 list(TRANSFORM device_headers PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE device_header_paths)

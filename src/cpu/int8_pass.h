@@ -61,8 +61,8 @@ class Int8Pass {
         });
         Pass::run(a, coefficients);
         Pass::run(b, coefficients);
-        lane::write(buffers.weights[0] + i, a.weight);
-        lane::write(buffers.weights[1] + i, b.weight);
+        lane::write(buffers.weights[0] + i, rules::new_weight(a));
+        lane::write(buffers.weights[1] + i, rules::new_weight(b));
         const Pair n = counters.draw(buffers.noise + i);
         each_field<Pass::kAccess.writes>([&](auto, int f) __attribute__((always_inline)) {
           lane::write(buffers.halves[f] + i,

@@ -6,84 +6,16 @@
 /// for 8-bit state.
 #include "cpu/kernels.h"
 
+#include <string_view>
+
 #include "cpu/int8_pass.h"
+#include "cpu/passes.h"
 #include "cpu/summary.h"
+#include "decide/modifier_stages.h"
 #include "rules/rules.h"
 
 namespace schuss::cpu {
 namespace {
-
-/// One tile as a rule's pass sees it. Every array is padded to a multiple of kLanes.
-struct Operands {
-  float* planes[kPlanes];
-  Plane weight, grad;  ///< What is read of them starts at `offset`.
-  i64 offset;
-  const float* columns;
-  float row;
-  float* terms[rules::kMaxSums];
-  float* line;
-};
-
-using Runner = void (*)(const Operands&, int count, const TensorStep&);
-
-/// Reads the weight and the gradient through codecs, and leaves all that it writes in `planes`.
-template <class Rule, class Pass, bool kSums, class Weight = formats::Fp32, class Grad = formats::Fp32>
-void run_pass(const Operands& operands, int count, const TensorStep& step) {
-  constexpr rules::Access kAccess = Pass::kAccess;
-  constexpr int kStride = std::is_same_v<Weight, formats::Fp32> ? kLanes : kBatch;
-  const Operands o = operands;
-  const Stored<Weight> weight(o.weight, o.offset);
-  const Stored<Grad> grad(o.grad, o.offset);
-  const auto coefficients = step.coefficients.get<typename Rule::Coefficients>();
-  const float scale = step.grad_scale;
-  const float limit = step.grad_limit;
-  const auto run_vector = [&](i64 i) __attribute__((always_inline)) {
-    rules::Element<Floats> e = {};
-    Floats* const values[] = {&e.weight, &e.state[0], &e.state[1], &e.state[2]};
-    if constexpr (kAccess.grad) e.grad = lane::clamp(scale * grad.decode(i), limit);
-    SCHUSS_UNROLL
-    for (int p = 0; p < kPlanes; ++p) {
-      if (has(kAccess.reads | kAccess.writes, p))
-        *values[p] = p == 0 ? weight.decode(i) : lane::read<Floats>(o.planes[p] + i);
-    }
-    if constexpr (kAccess.line_factors) {
-      e.row = lane::splat<Floats>(o.row);
-      e.column = lane::read<Floats>(o.columns + i);
-    }
-    Pass::run(e, coefficients);
-    // Last plane first: with no other store before it, the compiler drops the store of one that is unchanged.
-    SCHUSS_UNROLL
-    for (int p = kPlanes - 1; p >= 0; --p) {
-      if (has(kAccess.writes, p)) lane::write(o.planes[p] + i, *values[p]);
-    }
-    SCHUSS_UNROLL
-    for (int s = 0; s < (kSums ? kAccess.sums : 0); ++s) lane::write(o.terms[s] + i, e.sum[s]);
-    if constexpr (kAccess.line_sums) lane::write(o.line + i, e.line);
-  };
-  for (i64 i = 0; i < count; i += kStride) {
-    if constexpr (kAccess.grad) grad.template prefetch<kStride>(i);
-    if constexpr (has(kAccess.reads | kAccess.writes, 0)) weight.template prefetch<kStride>(i);
-    SCHUSS_UNROLL
-    for (int p = 1; p < kPlanes; ++p) {
-      if (has(kAccess.reads | kAccess.writes, p)) prefetch<kStride>(o.planes[p] + i);
-    }
-    SCHUSS_UNROLL
-    for (int k = 0; k < kStride; k += kWidth) run_vector(i + k);
-  }
-}
-
-/// The pass for whole tiles of the usual bf16 formats, which it decodes while its divisions are under way.
-template <class Rule, class Pass>
-Runner direct_runner(const KernelKey& v) {
-  using formats::Bf16, formats::Split;
-  if constexpr (Pass::kAccess.grad && has(Pass::kAccess.writes, 0)) {
-    if (v.grad != formats::kBf16 || !has(v.reads, 0) || v.summarise != 0 || v.sums > 0) return nullptr;
-    if (v.planes[0] == formats::kStochasticBf16) return run_pass<Rule, Pass, false, Bf16, Bf16>;
-    if (v.planes[0] == formats::kSplit16) return run_pass<Rule, Pass, false, Split<i16>, Bf16>;
-    if (v.planes[0] == formats::kSplit8) return run_pass<Rule, Pass, false, Split<i8>, Bf16>;
-  }
-  return nullptr;
-}
 
 /// Over many small tensors each chunk is a job, and the search for it would be a good part of the work.
 SCHUSS_INLINE const Job& job_of(const Launch& l, i64 chunk) {
@@ -121,6 +53,11 @@ class Sweep {
       Rule::Passes::at(v_.pass, [&]<class Pass>(Pass) {
         access_ = Pass::kAccess;
         pass_ = v_.sums > 0 ? run_pass<Rule, Pass, (Pass::kAccess.sums > 0)> : run_pass<Rule, Pass, false>;
+        if constexpr (has(Pass::kAccess.writes, 0) && Pass::kAccess.operation == std::string_view("step")) {
+          using formats::Fp32;
+          if (modify_ != nullptr) pass_ = run_pass<Rule, Pass, (Pass::kAccess.sums > 0), Fp32, Fp32, true>;
+        }
+        if (modify_ != nullptr) return;
         direct_pass_ = direct_runner<Rule, Pass>(v_);
         int8_pass_ = int8_runner<Rule, Pass>(v_, step_);
       });
@@ -144,6 +81,8 @@ class Sweep {
       chunk.columns *= chunk.rows;
       chunk.rows = 1;
     }
+    if (modify_ != nullptr && step_.active && !v_.is_dry_run())
+      factors_ = modifier_factors(l_, tensor_, chunk.matrix);
     const bool line_sums = v_.factored && access_.line_sums && step_.active;
     if (line_sums) clear(column_sums_, ceil_div(chunk.columns, kWidth) * kWidth);
     for (i64 row = chunk.row; row < chunk.row + chunk.rows; ++row) {
@@ -207,7 +146,8 @@ class Sweep {
       o.offset = tile.offset;
     } else {
       o.weight = {o.planes[0]};
-      if (access_.grad) o.grad = {fetch(grad_, v_.grad, grad, grads_)};
+      if (access_.grad || (v_.modifiers & modifiers::kCaution) != 0)
+        o.grad = {fetch(grad_, v_.grad, grad, grads_)};
     }
     if (v_.factored && access_.line_factors) {
       o.row = l_.line_factors[tile.row_line];
@@ -217,7 +157,23 @@ class Sweep {
         decode<formats::Fp32>({l_.line_factors}, {.offset = tile.column_line}, count, columns_);
       }
     }
-    (direct ? direct_pass_ : pass_)(o, count, step_);
+    if (modify_ != nullptr) {
+      const Plane average = {tensor_.average};
+      const bool averages = (v_.modifiers & modifiers::kAverage) != 0;
+      Modified modified = {.weight = o.planes[0],
+                           .average = averages ? fetch(fp32_, formats::kFp32, average, average_) : nullptr,
+                           .grad = static_cast<const float*>(o.grad.words),
+                           .change = change_,
+                           .terms = {terms_[0], terms_[1], terms_[2]}};
+      o.keep = &modified.keep;
+      o.outputs[0] = change_;
+      for (int p = 1; p < kPlanes; ++p) o.outputs[p] = v_.is_dry_run() ? values_[p] : o.planes[p];
+      pass_(o, count, step_);
+      modify_(modified, count, step_, factors_);
+      if (modified.average == average_) fp32_.encode(average, tile, count, average_, nullptr);
+    } else {
+      (direct ? direct_pass_ : pass_)(o, count, step_);
+    }
     for (int s = 0; s < v_.sums; ++s) add_terms(terms_[s], count, sums_[s]);
     if (noisy_) draw_noise(noise_, tile.position, drawn_);
     SCHUSS_UNROLL
@@ -239,12 +195,16 @@ class Sweep {
   rules::Access access_;
   Runner pass_ = nullptr, direct_pass_ = nullptr;
   Int8Runner int8_pass_ = nullptr;
+  const Modifier modify_ = modifier_for(v_.modifiers);
+  modifiers::Factors factors_;
+  const Stream fp32_ = Stream::of(formats::kFp32);
   Stream grad_, streams_[kPlanes] = {};
   bool noisy_ = false;
 
   Sum sums_[rules::kMaxSums] = {};
   Summary summaries_[kPlanes];
-  alignas(64) float values_[kPlanes][kBlock], grads_[kBlock], columns_[kBlock];
+  alignas(64) float values_[kPlanes][kBlock], grads_[kBlock], columns_[kBlock], change_[kBlock],
+      average_[kBlock];
   alignas(64) float terms_[rules::kMaxSums][kBlock], line_[kBlock], column_sums_[kMaxStrip];
   alignas(64) u16 drawn_[kBlock];
 };

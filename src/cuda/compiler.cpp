@@ -134,7 +134,7 @@ Source Source::of_sweep(const KernelKey& key, int blocks_per_sm) {
     members += type + ("(" + std::to_string(value)) + "), ";
   };
   for (const i64 value : std::initializer_list<i64>{key.measure, key.rule, key.pass, key.reads, key.writes,
-                                                    key.summarise, key.sums, key.factored}) {
+                                                    key.summarise, key.sums, key.factored, key.modifiers}) {
     add("", value);
   }
   add("schuss::formats::Format", key.grad);

@@ -57,7 +57,8 @@ class Update {
 
   static constexpr u32 kReads = kKey.reads, kWrites = kKey.writes, kSummarise = kKey.summarise;
   static constexpr int kSums = kKey.sums;
-  static constexpr bool kGrad = Pass::kAccess.grad;
+  static constexpr bool kGrad = Pass::kAccess.grad || (kKey.modifiers & modifiers::kCaution) != 0;
+  static constexpr bool kAverages = (kKey.modifiers & modifiers::kAverage) != 0;
   static constexpr bool kLineSums = kKey.factored && Pass::kAccess.line_sums;
   static constexpr bool kLineFactors = kKey.factored && Pass::kAccess.line_factors;
 
@@ -76,7 +77,7 @@ class Update {
       !kKey.factored && uses_any([]<class Codec>(Codec) { return Codec::kNoisy; });
   /// Four fp32 values fill a 16-byte access. Eight would give each thread two, and each half of a sector.
   static constexpr int kRun =
-      kKey.grad == formats::kFp32 || kKey.factored || uses_any([]<class Codec>(Codec) {
+      kKey.grad == formats::kFp32 || kKey.factored || kAverages || uses_any([]<class Codec>(Codec) {
         return sizeof(typename Codec::Word) == 4 || sizeof(typename Codec::Extra) == 4;
       })
           ? 4
@@ -92,6 +93,8 @@ class Update {
     Update update(l, tensor, l.grads[job.tensor], step);
 
     const Chunk chunk = job.chunk(number);
+    if (kKey.modifiers != 0 && !kKey.is_dry_run() && step.active)
+      update.factors_ = modifier_factors(l, tensor, chunk.matrix);
     const Tile corner = Tile::at(tensor, chunk.matrix, chunk.row, chunk.column);
     const Tile below = Tile::at(tensor, chunk.matrix, chunk.row + 1, chunk.column);
     const int columns = int(chunk.columns);
@@ -129,13 +132,15 @@ class Update {
 
  private:
   SCHUSS_INLINE Update(const Launch& l, const TensorRecord& tensor, const void* grad, const TensorStep& step)
-      : planes_{tensor.planes[0], tensor.planes[1], tensor.planes[2], tensor.planes[3]},
+      : planes_{tensor.planes[0], tensor.planes[1], tensor.planes[2], tensor.planes[3], tensor.planes[4]},
+        average_{tensor.average},
         grad_{const_cast<void*>(grad)},
         line_factors_{l.line_factors},
         coefficients_(step.coefficients.get<typename Rule::Coefficients>()),
         grad_scale_(step.grad_scale),
         grad_limit_(step.grad_limit),
         noise_(formats::Noise::of(step.noise_key)),
+        averaging_(step.averaging),
         active_(step.active) {}
 
   [[nodiscard]] SCHUSS_INLINE bool is_aligned(i64 offset) const {
@@ -143,7 +148,9 @@ class Update {
            Stored<CodecOf<0>, kRun>::is_aligned(planes_[0], offset) &&
            Stored<CodecOf<1>, kRun>::is_aligned(planes_[1], offset) &&
            Stored<CodecOf<2>, kRun>::is_aligned(planes_[2], offset) &&
-           Stored<CodecOf<3>, kRun>::is_aligned(planes_[3], offset);
+           Stored<CodecOf<3>, kRun>::is_aligned(planes_[3], offset) &&
+           Stored<CodecOf<4>, kRun>::is_aligned(planes_[4], offset) &&
+           (!kAverages || Stored<formats::Fp32, kRun>::is_aligned(average_, offset));
   }
 
   /// Returns this thread's part of the row's sum.
@@ -153,20 +160,24 @@ class Update {
     Stored<CodecOf<1>, kRun, kWhole> stored1;
     Stored<CodecOf<2>, kRun, kWhole> stored2;
     Stored<CodecOf<3>, kRun, kWhole> stored3;
+    Stored<CodecOf<4>, kRun, kWhole> stored4;
     const auto each_plane = [&](u32 mask, auto visit) {
       if ((mask & 1) != 0) visit(stored0, 0);
       if ((mask & 2) != 0) visit(stored1, 1);
       if ((mask & 4) != 0) visit(stored2, 2);
       if ((mask & 8) != 0) visit(stored3, 3);
+      if ((mask & 16) != 0) visit(stored4, 4);
     };
     Stored<GradCodec, kRun, kWhole> grad;
     Stored<formats::Fp32, kRun> column_factors;
+    Stored<formats::Fp32, kRun, kWhole> average;
+    if constexpr (kAverages) average.load(average_, tile, count);
     if constexpr (kGrad) grad.load(grad_, tile, count);
     each_plane(kReads, [&](auto& stored, int p) { stored.load(planes_[p], tile, count); });
     if constexpr (kLineFactors) column_factors.load(line_factors_, {.offset = tile.column_line}, count);
     const float row_factor = kLineFactors ? static_cast<const float*>(line_factors_.words)[tile.row_line] : 0;
 
-    float values[kPlanes][kItems];
+    float values[kPlanes][kItems], averages[kItems];
     const u32 counter = noise_.counter(tile.position + u32(place<kRun>(0)));
     u32 noise[kItems];
     float sums[rules::kMaxSums] = {};
@@ -183,6 +194,12 @@ class Update {
       if constexpr (kLineFactors) e.column = column_factors.decode(j);
 
       Pass::run(e, coefficients_);
+      if constexpr (kKey.is_dry_run()) modifiers::gather_sums(kKey.modifiers, e);
+      if constexpr ((kWrites & rules::kWeight) != 0) {
+        const float weight = modifiers::new_weight(kKey.modifiers, e, factors_);
+        if constexpr (kAverages) averages[j] = averaging_(average.decode(j), e.weight, weight);
+        e.weight = weight;
+      }
 
       each_plane(kWrites, [&](auto&, int p) { values[p][j] = value(p); });
       noise[j] = formats::Noise::from_counter(counter + noise_.stride * u32(place<kRun>(j) - place<kRun>(0)));
@@ -197,6 +214,7 @@ class Update {
     if (kSummarise == 0 || active_) {
       each_plane(kWrites,
                  [&](auto& stored, int p) { stored.store(planes_[p], tile, count, values[p], noise); });
+      if constexpr (kAverages) average.store(average_, tile, count, averages, noise);
     }
     return row_sum;
   }
@@ -213,10 +231,12 @@ class Update {
     if (int(threadIdx.x) < count) out[threadIdx.x] = sum;
   }
 
-  const Plane planes_[kPlanes], grad_, line_factors_;
+  const Plane planes_[kPlanes], average_, grad_, line_factors_;
   const typename Rule::Coefficients coefficients_;
   const float grad_scale_, grad_limit_;
   const formats::Noise noise_;
+  const modifiers::Averaging averaging_;
+  modifiers::Factors factors_;
   const bool active_;
   Statistics<kKey.columns()> statistics_;
   float column_sums_[kItems] = {};

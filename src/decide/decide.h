@@ -20,7 +20,20 @@ SCHUSS_INLINE rules::Step rule_step(const Launch& l, const TensorRecord& t) {
           .weight_decay = group.weight_decay,
           .elements = double(t.whole.elements()),
           .factored = t.line_state[0] != nullptr,
-          .counters = l.counters[t.group].values};
+          .counters = l.counters[t.group].values,
+          .scalars = t.scalars};
+}
+
+/// A group's options, with this step's values of those that follow a schedule.
+template <class Rule>
+SCHUSS_INLINE typename Rule::Options options_of(const Launch& l, i32 group) {
+  auto options = l.groups[group].options.get<typename Rule::Options>();
+  const auto set = [](double* option, double value) {
+    if (option != nullptr && value != kUnset) *option = value;
+  };
+  set(Rule::momentum_of(options), l.group_steps[group].momentum);
+  set(Rule::beta2_of(options), l.group_steps[group].beta2);
+  return options;
 }
 
 /// Adds up the tensors on this device. Squares of floats cannot overflow a double, so a sum is finite
@@ -97,22 +110,26 @@ SCHUSS_INLINE void judge(const Launch& l) {
 SCHUSS_INLINE void decide_group(const Launch& l, i32 index) {
   const GroupRecord& group = l.groups[index];
   const Report& report = *l.report;
-  double factors[3] = {1, 1, 1};
-  for (int i = 0; i < 3; ++i) {
+  double values[GroupRecord::kSchedules] = {1, 1, 1, kUnset, kUnset};
+  for (int i = 0; i < GroupRecord::kSchedules; ++i) {
     if (group.schedules[i] >= 0)
-      factors[i] = evaluate_schedule(l.schedules + group.schedules[i], report.clock);
+      values[i] = evaluate_schedule(l.schedules + group.schedules[i], report.clock);
   }
-  const double clip = factors[GroupRecord::kClip];
-  const GroupStep step = {.lr = group.lr.read() * factors[GroupRecord::kLr],
-                          .weight_decay = group.weight_decay * factors[GroupRecord::kWeightDecay],
+  const double clip = values[GroupRecord::kClip];
+  const double lr = group.lr.read() * values[GroupRecord::kLr];
+  const double correction = group.corrects_decay ? lr / group.max_lr : 1;  // AdamC, arXiv:2506.02285
+  const GroupStep step = {.lr = lr,
+                          .weight_decay = group.weight_decay * values[GroupRecord::kWeightDecay] * correction,
                           .clip_factor = group.max_grad_norm == kUnset
                                              ? 1
                                              : clip_factor(group.max_grad_norm * clip, total_norm(report)),
-                          .max_grad_norm_ratio = group.max_grad_norm_ratio * clip};
+                          .max_grad_norm_ratio = group.max_grad_norm_ratio * clip,
+                          .momentum = values[GroupRecord::kMomentum],
+                          .beta2 = values[GroupRecord::kBeta2]};
   l.group_steps[index] = step;
   if (l.progress->clock.updates == report.clock.updates) return;
   rules::All::at(group.rule, [&]<class Rule>(Rule) {
-    Rule::advance(group.options.get<typename Rule::Options>(), step.lr, l.counters[index].values);
+    Rule::advance(options_of<Rule>(l, index), step.lr, l.counters[index].values);
   });
 }
 
@@ -135,6 +152,7 @@ SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
   const GroupRecord& group = l.groups[t.group];
   TensorStep& out = l.tensor_steps[t.id];
   if (t.restart) *t.step = 0;
+  if (t.restart_average) *t.average_started = 0;
   if (t.norm_average != nullptr) out.norm_average = *t.norm_average;
 
   const bool present = step.measured ? l.sum(column::kPresent, t.id) > 0 : t.has_grad;
@@ -158,9 +176,13 @@ SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
     *t.step += 1;
   }
   out.count = *t.step;
+  if (t.average != nullptr && step.kind != StepRecord::kOperation) {
+    out.averaging = {float(1 - group.ema_decay), *t.average_started == 0};
+    *t.average_started = 1;
+  }
   out.noise_key = formats::noise_key(group.seed + u64(l.pass), u32(t.id), u64(*t.step));
   rules::All::at(group.rule, [&]<class Rule>(Rule) {
-    out.coefficients.set(Rule::prepare(group.options.get<typename Rule::Options>(), rule_step(l, t)));
+    out.coefficients.set(Rule::prepare(options_of<Rule>(l, t.group), rule_step(l, t)));
   });
   return adaptive || group.max_grad_norm != kUnset ? factor : kUnset;
 }

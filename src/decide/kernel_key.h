@@ -12,10 +12,15 @@ struct KernelKey {
   u32 reads = 0, writes = 0, summarise = 0;  ///< Planes. Those written or summarised are also read.
   int sums = 0;
   bool factored = false;
+  u32 modifiers = 0;
   formats::Format grad = formats::kFp32;
   formats::Format planes[kPlanes] = {};
 
   bool operator==(const KernelKey&) const = default;
+
+  [[nodiscard]] SCHUSS_INLINE constexpr bool is_dry_run() const {
+    return (modifiers & modifiers::kDryRun) != 0;
+  }
 
   /// The statistics that it gathers for each chunk.
   [[nodiscard]] SCHUSS_INLINE constexpr u32 columns() const {

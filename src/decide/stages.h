@@ -3,13 +3,21 @@
 #pragma once
 
 #include "decide/decide.h"
+#include "decide/modifier_stages.h"
 
 namespace schuss {
 
-enum class Stage : u8 { kFold, kFoldLines, kCombine, kTotal, kDecide, kSettle, kUndo };
-
-/// Teams per job in kFoldLines.
-constexpr int kLineTeams = 16;
+enum class Stage : u8 {
+  kFold,
+  kFoldLines,
+  kCombine,
+  kTotal,
+  kDecide,
+  kSettle,
+  kFoldMatrices,
+  kSettleModifiers,
+  kUndo
+};
 
 /// From chunks to tensors. One team per job and column.
 template <class Team>
@@ -58,7 +66,7 @@ template <class Team>
 SCHUSS_INLINE void combine(const Launch& l, i64 number, Team& team) {
   const TensorRecord& t = l.tensors[l.jobs[number].tensor];
   if ((t.sharded_over >> l.axis & 1) == 0) return;
-  const i64 lines = l.line_sums ? t.whole.lines() : 0;
+  const i64 lines = l.line_sums ? t.line_count() : 0;
   for (i64 i = team.rank; i < column::kCount + lines; i += team.size) {
     const bool is_line = i >= column::kCount;
     if (!is_line && (l.columns >> i & 1) == 0) continue;
@@ -113,7 +121,7 @@ SCHUSS_INLINE void settle(const Launch& l, i64 number, Team& team) {
     for (int i = 0; i < rules::kMaxSums; ++i) {
       if ((l.columns >> (column::kRuleSums + i) & 1) != 0) sums[i] = l.sum(column::kRuleSums + i, t.id);
     }
-    Rule::settle(coefficients, group.options.get<typename Rule::Options>(), rule_step(l, t), l.pass, sums);
+    Rule::settle(coefficients, options_of<Rule>(l, t.group), rule_step(l, t), l.pass, sums);
     step.coefficients.set(coefficients);
   });
 }
@@ -145,6 +153,10 @@ SCHUSS_INLINE void run_stage(Stage stage, const Launch& l, i64 number, Team& tea
       return decide(l, team);
     case Stage::kSettle:
       return settle(l, number, team);
+    case Stage::kFoldMatrices:
+      return fold_matrices(l, number, team);
+    case Stage::kSettleModifiers:
+      return settle_modifiers(l, number, team);
     case Stage::kUndo:
       return undo(l, number, team);
   }

@@ -7,7 +7,7 @@
 #include "decide/schedule.h"
 #include "decide/spikes.h"
 #include "formats/formats.h"
-#include "rules/rule.h"
+#include "modifiers/modifiers.h"
 
 namespace schuss {
 
@@ -59,10 +59,12 @@ struct GroupRecord {
   double weight_decay = 0;
   double max_grad_norm = kUnset, max_grad_norm_ratio = kUnset, max_grad_value = kUnset;
   double grad_norm_beta = kUnset;
+  double ema_decay = kUnset, hyperball_eps = 1e-8, max_lr = kUnset;
+  bool corrects_decay = false;
   u64 seed = 0;
   /// Where each schedule starts in the table of nodes, or -1.
-  enum Schedule : u8 { kLr, kWeightDecay, kClip };
-  i32 schedules[3] = {-1, -1, -1};
+  enum Schedule : u8 { kLr, kWeightDecay, kClip, kMomentum, kBeta2, kSchedules };
+  i32 schedules[kSchedules] = {-1, -1, -1, -1, -1};
   Opaque<96> options = {};
 };
 
@@ -86,6 +88,10 @@ struct TensorRecord {
   float* started;        ///< Only under a rule whose first call does not count as a step.
   float* norm_average;   ///< Only under adaptive clipping.
   float* line_state[2];  ///< Rows and columns of the whole tensor; only if factored.
+  float* scalars[rules::kMaxScalars];
+  float *average, *average_started;  ///< Only under `ema_decay`.
+  float* radii;                      ///< Only under `hyperball`: one for each of `dry_matrices`.
+  i64 dry_matrices;                  ///< How many sets of sums a dry run gathers. 0 without one.
   Extents local, whole, first;
   i64 lines;  ///< Where its row sums, then column sums, start among all line sums; likewise its factors.
   i32 id, group;
@@ -93,6 +99,12 @@ struct TensorRecord {
   bool has_grad;
   bool counted;  ///< In the global norm; false for a copy that another rank counts.
   bool restart;  ///< Its moments are new, so its count starts again.
+  bool restart_average;
+
+  /// How many line sums it has room for.
+  [[nodiscard]] SCHUSS_INLINE i64 line_count() const {
+    return greater(line_state[0] != nullptr ? whole.lines() : 0, modifiers::kSums * dry_matrices);
+  }
 };
 
 /// A rectangle of one matrix: the unit of work of a CPU thread or a CUDA block.
@@ -192,18 +204,20 @@ SCHUSS_INLINE constexpr double combine(int column, double a, double b) {
 }  // namespace column
 
 /// What `decide` tells the update sweep about one tensor.
-struct TensorStep {
+struct alignas(8) TensorStep {
   Opaque<64> coefficients;
   float grad_scale;  ///< Unscales, clips and negates in one multiplication.
   float grad_limit;
   u32 noise_key;
   float norm_average;
   float count;
+  modifiers::Averaging averaging;
   bool active;
 };
 
 struct GroupStep {
   double lr, weight_decay, clip_factor, max_grad_norm_ratio;
+  double momentum, beta2;  ///< kUnset without a schedule.
 };
 
 /// The gradients of all tensors on a device, or later on all devices and ranks.
@@ -283,6 +297,9 @@ struct Undo {
   i64 elements, id;
 };
 
+/// Teams per job in the stages that fold lines and matrices.
+constexpr int kLineTeams = 16;
+
 /// The one argument of every kernel.
 struct Launch {
   const StepRecord* step;
@@ -314,6 +331,9 @@ struct Launch {
 
   [[nodiscard]] SCHUSS_INLINE double& sum(int column, i64 id) const { return sums[column * ids + id]; }
   [[nodiscard]] SCHUSS_INLINE double* line_totals() const { return sums + column::kCount * ids; }
+  [[nodiscard]] SCHUSS_INLINE double* dry_sums(const TensorRecord& t, i64 matrix) const {
+    return line_totals() + t.lines + modifiers::kSums * matrix;
+  }
 
   [[nodiscard]] SCHUSS_INLINE double& partial(int column, i64 chunk) const {
     return partials[count_bits(columns & ((1U << column) - 1)) * chunks + chunk];

@@ -13,6 +13,16 @@ std::span<const char* const> until_null(std::span<const char* const> names) {
 }
 
 template <class Rule>
+bool set_scheduled(RuleOptions& opaque, GroupRecord::Schedule which, double value) {
+  auto options = opaque.get<typename Rule::Options>();
+  double* option = which == GroupRecord::kMomentum ? Rule::momentum_of(options) : Rule::beta2_of(options);
+  if (option == nullptr) return false;
+  *option = value;
+  opaque.set(options);
+  return true;
+}
+
+template <class Rule>
 RuleInfo describe_rule(int id) {
   using Own = typename Rule::Options;
   RuleInfo info = {
@@ -22,13 +32,17 @@ RuleInfo describe_rule(int id) {
       .weight_decay = Rule::kWeightDecay,
       .fields = {std::begin(Rule::kFields), std::end(Rule::kFields)},
       .counters = until_null(Rule::kCounters),
+      .scalars = until_null(Rule::kScalars),
       .lines = until_null(Rule::kLines),
       .metric_name = Rule::kMetric,
       .is_adam = std::is_same_v<Rule, rules::Adam> || std::is_same_v<Rule, rules::ScheduleFree<true>>,
       .excuse = [](const RuleOptions& o, int pass) { return Rule::excuse(o.get<Own>(), pass); },
       .sets_rate = [](const RuleOptions& o) { return Rule::sets_rate(o.get<Own>()); },
       .unused = [](const RuleOptions& o, bool factored) { return Rule::unused(o.get<Own>(), factored); },
-      .metric = Rule::metric};
+      .metric = Rule::metric,
+      .tracks_weight = Rule::kTracksWeight,
+      .decays_by_keep = [](const RuleOptions& o) { return Rule::decays_by_keep(o.get<Own>()); },
+      .set_scheduled = set_scheduled<Rule>};
   if constexpr (Rule::kName != nullptr) {
     info.read = [](OptionReader& reader) {
       Own options;

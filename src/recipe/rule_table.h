@@ -20,7 +20,7 @@ struct RuleInfo {
   double lr, weight_decay;
   std::vector<rules::Field> fields;
   std::vector<std::string> scale_names;  ///< Of each field's block scales.
-  std::span<const char*const> counters, lines;
+  std::span<const char*const> counters, scalars, lines;
   std::vector<rules::Access> passes;
   const char* metric_name;
   bool is_adam;
@@ -31,6 +31,10 @@ struct RuleInfo {
   bool (*sets_rate)(const RuleOptions&);
   u32 (*unused)(const RuleOptions&, bool factored);
   double (*metric)(const double* sums);
+  bool tracks_weight;
+  bool (*decays_by_keep)(const RuleOptions&);
+  /// Sets the option that a schedule drives, and returns whether there is one.
+  bool (*set_scheduled)(RuleOptions&, GroupRecord::Schedule, double value);
 
   /// For a matrix rule, which reads its own options. The rest then describes its sweeps.
   const matrix::Entry* matrix = nullptr;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "recipe/modifier_options.h"
 #include "recipe/schedule.h"
 
 namespace schuss {
@@ -15,8 +16,8 @@ constexpr std::string_view kSharedKeys[] = {"skip_nonfinite", "skip_sigma",    "
                                             "loss_scale",     "metrics_every", "capturable"};
 
 /// Options of other optimizers that change the arithmetic, and that no rule here has.
-constexpr std::string_view kUnsupported[] = {"selective_updates", "cautious_wd", "differentiable",
-                                             "wd_after_momentum", "inner_momentum"};
+constexpr std::string_view kUnsupported[] = {"selective_updates", "differentiable", "wd_after_momentum",
+                                             "inner_momentum"};
 
 bool is_unsupported(std::string_view key) { return std::ranges::count(kUnsupported, key) > 0; }
 
@@ -113,7 +114,7 @@ void describe_engine(OptionReader& option, Settings& s) {
   option.optional("grad_norm_beta", record.grad_norm_beta, Bound::kUpToOne);
   read_threshold(option, "max_grad_value", record.max_grad_value);
 
-  for (int i = 0; i < 3; ++i) {
+  for (int i = 0; i < GroupRecord::kSchedules; ++i) {
     option.custom(kScheduleKeys[i], [&](const Value& value) {
       s.schedules[i] = compile_schedule(kScheduleKeys[i], value);
       return checked_schedule(kScheduleKeys[i], value);
@@ -142,6 +143,7 @@ void describe_engine(OptionReader& option, Settings& s) {
   if (is_on("reduce_grads") && !shard && option.find("shard") != nullptr) {
     throw Error("'reduce_grads' sends each gradient to the rank that updates it. Set 'shard' to true.");
   }
+  describe_modifiers(option, s);
 }
 
 void check_keys(const Options& options, const NamedRule& rule) {
@@ -225,6 +227,7 @@ Settings::Settings(const Options& options, Dict* values)
   } else if (record.lr.value == kUnset) {
     throw Error("'lr' is None, but with these options the rule does not pick a rate. Give 'lr' a value.");
   }
+  check_modifiers(*this);
   if (record.max_grad_value != kUnset && clips_by_norm()) {
     throw Error(
         "'max_grad_value' excludes 'max_grad_norm' and 'max_grad_norm_ratio'. Clip by value or by norm.");

@@ -11,7 +11,8 @@
 namespace schuss {
 
 /// In the order of Settings::schedules.
-inline constexpr std::string_view kScheduleKeys[] = {"schedule", "weight_decay_schedule", "clip_schedule"};
+inline constexpr std::string_view kScheduleKeys[] = {"schedule", "weight_decay_schedule", "clip_schedule",
+                                                     "momentum_schedule", "beta2_schedule"};
 
 /// The rule's own options, then the engine's.
 Names option_names(std::string_view rule);
@@ -51,7 +52,8 @@ struct Settings {
   const RuleInfo* rule = nullptr;
   std::shared_ptr<const matrix::Rule> matrix;
   GroupRecord record;
-  std::vector<ScheduleNode> schedules[3];
+  std::vector<ScheduleNode> schedules[GroupRecord::kSchedules];
+  u32 modifiers = 0;
   Master master = kAuto;
   StateType state_dtype = kFp32State;
   Dict shared;                        ///< What the group states of SharedSettings.

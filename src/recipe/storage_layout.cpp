@@ -68,6 +68,7 @@ StorageLayout::StorageLayout(const Settings& settings, DType dtype, const Shape&
     : settings(settings),
       shape(shape),
       whole_shape(shard != nullptr ? shard->global_shape : shape),
+      modifiers(settings.modifiers & ~(shape.size() < 2 ? modifiers::kHyperball : 0)),
       factored(!settings.rule->lines.empty() && shape.size() >= 2),
       unused(settings.rule->unused(settings.record.options, factored)),
       stored((((2U << settings.rule->fields.size()) - 1) & ~unused) | rules::kWeight) {
@@ -90,8 +91,8 @@ void StorageLayout::place(const Shape& offset, bool by_rows) {
   const std::size_t n = shape.size();
   std::size_t last_cut = 0;
   for (std::size_t i = 1; i < n; ++i) last_cut = shape[i] != whole_shape[i] ? i : last_cut;
-  const std::size_t columns_from = by_rows ? n - 1 : last_cut;
-  std::size_t rows_from = factored ? n - 2 : 0;
+  const std::size_t columns_from = by_rows ? n - 1 : greater<std::size_t>(last_cut, is_stack() ? 1 : 0);
+  std::size_t rows_from = factored || is_stack() ? n - 2 : 0;
   for (std::size_t i = 1; !factored && i < columns_from; ++i)
     rows_from = shape[i] != whole_shape[i] ? i : rows_from;
   for (std::size_t i = 1; i < rows_from; ++i) {

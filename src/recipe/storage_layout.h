@@ -9,8 +9,20 @@ namespace schuss {
 
 /// Which pointer of a TensorRecord a state tensor goes to.
 struct StateRole {
-  enum Kind : u8 { kStep, kStarted, kNormAverage, kWords, kExtra, kLine, kOwned } kind;
-  int index = 0;  ///< The plane, 0 for rows and 1 for columns, or the position among owned state.
+  enum Kind : u8 {
+    kStep,
+    kStarted,
+    kNormAverage,
+    kWords,
+    kExtra,
+    kLine,
+    kScalar,
+    kAverage,
+    kAverageStarted,
+    kRadii,
+    kOwned
+  } kind;
+  int index = 0;  ///< The plane, 0 for rows and 1 for columns, or the position among its kind.
 };
 
 struct StorageLayout {
@@ -20,8 +32,9 @@ struct StorageLayout {
 
   /// All that a layout takes from the settings. A new learning rate or beta leaves it as it is.
   static auto inputs(const Settings& s) {
-    return std::tuple(s.rule, s.matrix, s.master, s.state_dtype, s.record.max_grad_norm_ratio != kUnset,
-                      s.rule->unused(s.record.options, false), s.rule->unused(s.record.options, true));
+    return std::tuple(s.rule, s.matrix, s.master, s.state_dtype, s.modifiers,
+                      s.record.max_grad_norm_ratio != kUnset, s.rule->unused(s.record.options, false),
+                      s.rule->unused(s.record.options, true));
   }
 
   /// Calls `visit(StateSpec, StateRole)` for each state tensor.
@@ -34,6 +47,10 @@ struct StorageLayout {
       if (is_blocked(p)) visit(scale_spec(p), StateRole{StateRole::kExtra, p});
     }
     for (int i = 0; factored && i < 2; ++i) visit(line_spec(i), StateRole{StateRole::kLine, i});
+    for (std::size_t i = 0; i < settings.rule->scalars.size(); ++i) {
+      visit(StateSpec{settings.rule->scalars[i], StateSpec::scalar, DType::float32},
+            StateRole{StateRole::kScalar, int(i)});
+    }
     if (has_master()) visit(master_spec(), StateRole{StateRole::kExtra, 0});
     if (settings.record.max_grad_norm_ratio != kUnset) {
       visit(StateSpec{"grad_norm_exp_avg", StateSpec::scalar, DType::float32},
@@ -42,12 +59,29 @@ struct StorageLayout {
     if (settings.matrix && settings.matrix->idle_first_call) {
       visit(StateSpec{"started", StateSpec::scalar, DType::float32}, StateRole{StateRole::kStarted});
     }
+    if ((modifiers & modifiers::kHyperball) != 0) {
+      visit(StateSpec{"hyperball_R", is_stack() ? StateSpec::other : StateSpec::scalar, DType::float32,
+                      is_stack() ? Shape{whole_shape[0]} : Shape{}},
+            StateRole{StateRole::kRadii});
+    }
+    if ((modifiers & modifiers::kAverage) != 0) {
+      visit(StateSpec{"ema_params", StateSpec::element, DType::float32, shape},
+            StateRole{StateRole::kAverage});
+      visit(StateSpec{"ema_started", StateSpec::scalar, DType::float32},
+            StateRole{StateRole::kAverageStarted});
+    }
     for (std::size_t i = 0; i < owned.size(); ++i) visit(owned[i], StateRole{StateRole::kOwned, int(i)});
+  }
+
+  /// How many sets of sums a dry run gathers.
+  [[nodiscard]] i64 dry_matrices() const {
+    return is_stack() ? whole.matrices : (modifiers & modifiers::kNeedSums) != 0 ? 1 : 0;
   }
 
   const Settings& settings;
   const Shape& shape;
   const Shape& whole_shape;
+  u32 modifiers;  ///< Those of the group that apply to it.
   bool factored;
   u32 unused;       ///< Planes, as the rule declares them.
   u32 stored;       ///< Planes that exist.
@@ -57,6 +91,10 @@ struct StorageLayout {
   Extents local, whole, first;
 
  private:
+  /// Each of its matrices has a radius of its own.
+  [[nodiscard]] bool is_stack() const {
+    return (modifiers & modifiers::kHyperball) != 0 && shape.size() == 3;
+  }
   [[nodiscard]] bool is_blocked(int plane) const { return formats[plane] >= formats::kSignedInt8; }
   [[nodiscard]] bool has_master() const { return formats[0] >= formats::kSplit16; }
   [[nodiscard]] StateSpec field_spec(int plane) const;

@@ -50,6 +50,8 @@ struct Adafactor : Rule {
     return (o.scale_parameter ? 0 : kWeight) | (o.beta1 == kUnset ? kField0 : 0) | (factored ? kField1 : 0);
   }
 
+  static bool decays_by_keep(const Options& /*o*/) { return true; }
+
   struct Coefficients {
     Average first, second;
     float eps, least_mean, largest_scale, rate, decay;
@@ -132,7 +134,8 @@ struct Adafactor : Rule {
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
       V u = c.rate * direction(e, c);
       if (c.averaged) u = e.state[0] = c.first(e.state[0], u);
-      e.weight = c.decay * e.weight - u;
+      e.keep = c.decay;
+      e.change = u;
     }
   };
 

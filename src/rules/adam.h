@@ -42,6 +42,7 @@ struct Adam : Rule {
                 : nullptr;
   }
 
+  static bool decays_by_keep(const Options& o) { return o.decoupled_weight_decay; }
   static u32 unused(const Options& o, bool /*factored*/) { return o.amsgrad ? 0 : kField2; }
 
   struct Coefficients {
@@ -67,12 +68,13 @@ struct Adam : Rule {
 
     template <class V>
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
-      auto& [m, v, largest_v] = e.state;
+      V &m = e.state[0], &v = e.state[1], &largest_v = e.state[2];
       const V g = c.l2 != 0 ? e.grad + c.l2 * e.weight : e.grad;
       m = c.first(m, g);
       v = c.second(v, g * g);
       if (c.amsgrad) largest_v = lane::max(largest_v, v);
-      e.weight = c.decay * e.weight - c.rate * m / (lane::sqrt(c.amsgrad ? largest_v : v) + c.eps);
+      e.keep = c.decay;
+      e.change = c.rate * m / (lane::sqrt(c.amsgrad ? largest_v : v) + c.eps);
     }
   };
 

@@ -96,7 +96,7 @@ struct Lamb : Rule {
 
     template <class V>
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
-      e.weight -= c.rate * direction(e, c);
+      e.change = c.rate * direction(e, c);
     }
   };
 

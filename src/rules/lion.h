@@ -23,6 +23,8 @@ struct Lion : Rule {
     void describe(auto& option) { option.pair("betas", betas, Bound::kUpToOne); }
   };
 
+  static bool decays_by_keep(const Options& /*o*/) { return true; }
+
   struct Coefficients {
     Average update, momentum;
     float decay, lr;
@@ -40,7 +42,8 @@ struct Lion : Rule {
       V& m = e.state[0];
       const V u = c.update(m, e.grad);
       const V sign = lane::sign(u);
-      e.weight = c.decay * e.weight - c.lr * sign;
+      e.keep = c.decay;
+      e.change = c.lr * sign;
       m = c.momentum(m, e.grad);
       e.sum[0] = u * sign;
       e.sum[1] = u * u;

@@ -29,6 +29,11 @@ struct Matrix : Rule {
 
   static bool sets_rate(const Options& o) { return kAdafactorRate && Adafactor::sets_rate(o.adafactor); }
 
+  static bool decays_by_keep(const Options& o) { return o.decay != Options::kCoupled; }
+  SCHUSS_INLINE static double* momentum_of(Options& o) {
+    return o.momentum != kUnset ? &o.momentum : nullptr;
+  }
+
   static u32 unused(const Options& o, bool /*factored*/) {
     const bool reads_weight = o.decay == Options::kCoupled || (kAdafactorRate && o.adafactor.scale_parameter);
     return (reads_weight ? 0 : kWeight) | (o.momentum == kUnset ? kField0 : 0);
@@ -86,7 +91,8 @@ struct Matrix : Rule {
 
     template <class V>
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
-      e.weight = c.decay * e.weight + c.rate * e.state[1];
+      e.keep = c.decay;
+      e.change = -(c.rate * e.state[1]);
     }
   };
 

@@ -6,9 +6,10 @@
 
 namespace schuss::rules {
 
-constexpr int kMaxFields = 3;
+constexpr int kMaxFields = 4;
 constexpr int kMaxSums = 3;
 constexpr int kMaxCounters = 4;
+constexpr int kMaxScalars = 2;
 
 /// A plane is one value per element that a rule may change: the weight, then its state fields.
 constexpr int kPlanes = 1 + kMaxFields;
@@ -16,6 +17,7 @@ constexpr u32 kWeight = 1;
 constexpr u32 kField0 = 2;
 constexpr u32 kField1 = 4;
 constexpr u32 kField2 = 8;
+constexpr u32 kField3 = 16;
 
 /// State with one value per element. It starts as zeros.
 struct Field {
@@ -42,8 +44,9 @@ struct Access {
   /// The passes of "step" run in order. Any other operation is a single pass that the user asks for.
   const char* operation = "step";
   bool grad = true;
-  u32 reads = 0;   ///< Planes that are only read.
-  u32 writes = 0;  ///< Planes that are read and written.
+  u32 reads = 0;  ///< Planes that are only read.
+  /// Planes that are read and written. For the weight the pass sets Element::keep and Element::change.
+  u32 writes = 0;
   /// How many of Element::sum are added up over the whole tensor, across shards too. They go to the rule's
   /// `settle`; those of the last pass go to its `metric`, and are gathered only on steps with metrics.
   int sums = 0;
@@ -59,7 +62,15 @@ struct Element {
   V row, column;
   V sum[kMaxSums];
   V line;
+  float keep = 1;
+  V change;
 };
+
+/// What the engine stores, unless a modifier has a say.
+template <class V>
+SCHUSS_INLINE V new_weight(const Element<V>& e) {
+  return e.keep * e.weight - e.change;
+}
 
 /// One tensor's step, after schedules.
 struct Step {
@@ -68,6 +79,7 @@ struct Step {
   double elements;         ///< In the whole tensor.
   bool factored;           ///< The tensor has row and column state.
   const double* counters;  ///< The group's, if the rule has any.
+  float* const* scalars;   ///< The tensor's, for `prepare` to move on.
 };
 
 /// An exponential moving average.
@@ -97,11 +109,18 @@ struct Rule {
 
   /// Names of the numbers that each group keeps, which `advance` moves once per applied step.
   static constexpr const char* kCounters[kMaxCounters] = {};
+  /// Names of the numbers that each tensor keeps. They start as zeros.
+  static constexpr const char* kScalars[kMaxScalars] = {};
   /// Names of the row state and the column state that tensors of two or more dimensions get.
   static constexpr const char* kLines[2] = {};
   /// Name of the metric that `metric` makes from the sums of the last pass, over all the rule's tensors.
   static constexpr const char* kMetric = nullptr;
 
+  /// Its state follows the weight that it computes, so no modifier may change that.
+  static constexpr bool kTracksWeight = false;
+
+  /// Whether its decay of the weight is in Element::keep.
+  static bool decays_by_keep(const auto& /*options*/) { return false; }
   /// Why these options exclude each other, if they do.
   static const char* conflict(const auto& /*options*/) { return nullptr; }
   /// Why `operation` does not run under these options, if it does not. For a step that is an error.
@@ -111,6 +130,19 @@ struct Rule {
   /// Planes whose values do not matter under these options. Such a field is not stored.
   static u32 unused(const auto& /*options*/, bool /*factored*/) { return 0; }
   static double metric(const double* /*sums*/) { return 0; }
+
+  /// The members that `momentum_schedule` and `beta2_schedule` drive, if any.
+  SCHUSS_INLINE static double* momentum_of(auto& o) {
+    if constexpr (requires { o.betas; }) return &o.betas[0];
+    if constexpr (requires { o.momentum; }) return &o.momentum;
+    if constexpr (requires { o.beta1; }) return &o.beta1;
+    return nullptr;
+  }
+  SCHUSS_INLINE static double* beta2_of(auto& o) {
+    if constexpr (requires { o.betas; }) return &o.betas[1];
+    if constexpr (requires { o.beta2; }) return &o.beta2;
+    return nullptr;
+  }
 
   SCHUSS_INLINE static void advance(const auto& /*options*/, double /*lr*/, double* /*counters*/) {}
   /// Finishes the coefficients of later passes from the sums of `pass`.

@@ -18,6 +18,7 @@ struct ScheduleFree : Rule {
   static constexpr double kLr = kAdam ? 0.0025 : 1.0;
   static constexpr Field kFields[] = {{"z", Field::kWeightLike}, {"exp_avg_sq", Field::kNonNegative}};
   static constexpr const char* kCounters[kMaxCounters] = {"k", "weight_sum", "lr_max", "scheduled_lr"};
+  static constexpr bool kTracksWeight = true;
   enum Counter : u8 { kCount, kWeightSum, kLargestRate, kRate };
 
   struct Options {
@@ -51,6 +52,10 @@ struct ScheduleFree : Rule {
   }
 
   static u32 unused(const Options& /*o*/, bool /*factored*/) { return kAdam ? 0 : kField1; }
+
+  /// The average is recovered from the weight by the momentum, which therefore has to stay as it is.
+  SCHUSS_INLINE static double* momentum_of(Options& /*o*/) { return nullptr; }
+  SCHUSS_INLINE static double* beta2_of(Options& o) { return kAdam ? &o.betas[1] : nullptr; }
 
   SCHUSS_INLINE static double averaging_weight(const Options& o, const double* counters) {
     return pow(counters[kCount], o.r) * pow(counters[kLargestRate], o.weight_lr_power);
@@ -97,7 +102,7 @@ struct ScheduleFree : Rule {
         d /= lane::sqrt(c.debias2 * e.state[1]) + c.eps;
       }
       d += c.l2 * e.weight;
-      e.weight += c.towards_z * (z - e.weight) + c.y_rate * d;
+      e.change = -(c.towards_z * (z - e.weight) + c.y_rate * d);
       z -= c.z_rate * d;
     }
   };
@@ -109,7 +114,7 @@ struct ScheduleFree : Rule {
 
     template <class V>
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
-      e.weight += (kTrain ? c.to_train : c.to_eval) * (e.state[0] - e.weight);
+      e.change = -((kTrain ? c.to_train : c.to_eval) * (e.state[0] - e.weight));
     }
   };
 

@@ -57,7 +57,7 @@ struct Sgd : Rule {
         buffer = c.momentum * buffer + c.take * direction;
         direction = c.nesterov ? direction + c.momentum * buffer : buffer;
       }
-      e.weight -= c.lr * direction;
+      e.change = c.lr * direction;
     }
   };
 

@@ -28,6 +28,8 @@ struct SophiaG : Rule {
     }
   };
 
+  static bool decays_by_keep(const Options& /*o*/) { return true; }
+
   struct Coefficients {
     Average momentum, hessian;
     float decay, lr, curvature;
@@ -45,7 +47,8 @@ struct SophiaG : Rule {
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
       V& m = e.state[0];
       m = c.momentum(m, e.grad);
-      e.weight = c.decay * e.weight - c.lr * lane::clamp(m / (c.curvature * e.state[1] + 1e-15F), 1.0F);
+      e.keep = c.decay;
+      e.change = c.lr * lane::clamp(m / (c.curvature * e.state[1] + 1e-15F), 1.0F);
     }
   };
 

@@ -104,7 +104,7 @@ void ActiveStep::fill(DeviceQueue& queue, std::span<const Group> groups, const S
       record.lr = scalar(*lr, "lr", queue);
       read_number("lr", record.lr.value, kScheduledRange);
     }
-    for (int i = 0; i < 3; ++i) {
+    for (int i = 0; i < GroupRecord::kSchedules; ++i) {
       if (group->schedules[i].empty()) continue;
       record.schedules[i] = i32(tables.schedules.size());
       tables.schedules.insert(tables.schedules.end(), group->schedules[i].begin(), group->schedules[i].end());
@@ -140,16 +140,17 @@ std::vector<ActiveStep::Batch> ActiveStep::batches_of(const BoundParameters& par
   auto batch = batches.end();
   const Kernels* kernels = nullptr;
   for (const BoundParameter* p : parameters) {
-    const std::size_t count = p->kernels->sweeps.size();
-    if (count <= left) continue;
-    const std::size_t sweep = left == 0 ? 0 : count - left;
+    const std::size_t passes = p->kernels->passes();
+    if (left == kDryRun ? !p->kernels->sweeps.back().is_dry_run() : left > passes) continue;
+    const std::size_t sweep = left == kMeasure ? 0 : left == kDryRun ? passes + 1 : passes + 1 - left;
     if (std::exchange(kernels, p->kernels) != p->kernels) {
       const KernelKey& key = kernels->sweeps[sweep];
-      const bool line_sums = key.factored && kernels->kind.rule->passes[key.pass].line_sums;
+      const bool line_sums =
+          left == kDryRun || (key.factored && kernels->kind.rule->passes[key.pass].line_sums);
       batch =
           std::ranges::find_if(batches, [&](auto& b) { return b.queue == kernels->queue && b.key == key; });
       if (batch == batches.end())
-        batch = batches.insert(batch, {kernels->queue, key, line_sums, key.columns()});
+        batch = batches.insert(batch, {kernels->queue, key, line_sums, left == kDryRun ? 0 : key.columns()});
     }
     batch->jobs.push_back(&p->jobs.by_sweep[sweep]);
     batch->sharded |= p->record.sharded_over != 0;
@@ -159,7 +160,7 @@ std::vector<ActiveStep::Batch> ActiveStep::batches_of(const BoundParameters& par
 
 void ActiveStep::measure(Ids ids) {
   if (!step_.measured || next_ != Next::kReduce) return;
-  for (const Batch& batch : batches_of(take(ids, &BoundParameter::measured), 0))
+  for (const Batch& batch : batches_of(take(ids, &BoundParameter::measured), kMeasure))
     batch.queue->sweep(batch.key, batch.jobs, false);
 }
 
@@ -190,7 +191,7 @@ void ActiveStep::reduce() {
   measure({});
   next_ = Next::kDecide;
   if (step_.measured && !axes_.empty()) {
-    std::vector<Batch> all = batches_of(parameters_, 0);
+    std::vector<Batch> all = batches_of(parameters_, kMeasure);
     for (Batch& batch : all) {
       batch.listed = batch.queue->list(batch.jobs, false);
       batch.columns |= 1U << column::kPresent;
@@ -224,12 +225,14 @@ void ActiveStep::decide() {
 }
 
 void ActiveStep::run_sweeps(const BoundParameters& parameters, std::size_t left) {
+  if (left == 1) run_sweeps(parameters, kDryRun);
   std::vector<Batch> batches = batches_of(parameters, left);
   for (Batch& batch : batches) batch.listed = batch.queue->sweep(batch.key, batch.jobs, batch.line_sums);
   combine_shards(batches);
   for (const Batch& batch : batches) {
     if (left == 1 || (batch.key.sums == 0 && !batch.line_sums)) continue;
-    Launch& launch = batch.queue->stage(Stage::kSettle, batch.listed);
+    Launch& launch =
+        batch.queue->stage(left == kDryRun ? Stage::kSettleModifiers : Stage::kSettle, batch.listed);
     launch.pass = batch.key.pass;
     launch.columns = batch.columns;
     launch.line_sums = batch.line_sums;
@@ -245,7 +248,7 @@ void ActiveStep::update(Ids ids) {
     std::size_t passes = 0;
     for (BoundParameter* p : std::exchange(later, {})) {
       (p->wave > wave ? later : p->matrix ? matrices : pointwise).push_back(p);
-      passes = std::max(passes, p->kernels->sweeps.size() - 1);
+      passes = std::max(passes, p->kernels->passes());
     }
     optimizer_.matrices.update(matrices, [&](const BoundParameters& round, std::size_t left) {
       run_sweeps(round, left);

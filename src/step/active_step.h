@@ -55,7 +55,8 @@ class ActiveStep {
   void fill(DeviceQueue& queue, std::span<const Group> groups, const StepInputs& inputs);
 
   BoundParameters take(Ids ids, bool BoundParameter::*done);
-  /// By each parameter's sweep that is `left` from the end of its passes, or with 0 by the one that measures.
+  /// By each parameter's sweep that is `left` from the end of its passes, or by one of these two.
+  static constexpr std::size_t kMeasure = 0, kDryRun = SIZE_MAX;
   static std::vector<Batch> batches_of(const BoundParameters& parameters, std::size_t left);
   void combine_shards(const std::vector<Batch>& batches);
   void run_sweeps(const BoundParameters& parameters, std::size_t left);

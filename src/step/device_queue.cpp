@@ -75,9 +75,9 @@ void DeviceQueue::allocate(int sum_ranks, int total_ranks) {
   i64 lines = 0;
   for (const bool sharded : {true, false}) {
     for (TensorRecord& t : records_) {
-      if (t.line_state[0] == nullptr || (t.sharded_over != 0) != sharded) continue;
+      if (t.line_count() == 0 || (t.sharded_over != 0) != sharded) continue;
       t.lines = lines;
-      lines += t.whole.lines();
+      lines += t.line_count();
     }
     if (sharded) sharded_lines_ = lines;
   }
@@ -127,6 +127,11 @@ DeviceQueue::Jobs DeviceQueue::sweep(const KernelKey& key, std::span<const Job* 
     stage(Stage::kDecide, listed).columns = columns;
     commands_.back().is_sweep = true;
     commands_.back().variant = key;
+  }
+  if (key.is_dry_run()) {
+    stage(Stage::kFoldMatrices, listed).columns = columns;
+    commands_.back().teams *= kLineTeams;
+    return listed;
   }
   if (columns != 0) {
     stage(Stage::kFold, listed).columns = columns;

@@ -58,7 +58,11 @@ void derive(BoundParameter& entry, const Parameter& p, const Settings& settings,
     if (!spec.owned || is_owned(p)) entry.state.emplace_back(spec, role);
   });
   entry.kind = SweepKind::of(layout, p.weight.dtype);
-  entry.record = {.local = layout.local, .whole = layout.whole, .first = layout.first, .id = entry.record.id};
+  entry.record = {.dry_matrices = layout.dry_matrices(),
+                  .local = layout.local,
+                  .whole = layout.whole,
+                  .first = layout.first,
+                  .id = entry.record.id};
   entry.matrix.reset(settings.matrix ? new BoundMatrix{layout.shape, layout.whole_shape, is_owned(p),
                                                        std::vector<TensorView>(layout.owned.size())}
                                      : nullptr);
@@ -102,6 +106,10 @@ void attach(BoundParameter& p, const StateSpec& spec, StateRole role, const Tens
   if (role.kind == StateRole::kWords) p.record.planes[role.index].words = state.data;
   if (role.kind == StateRole::kExtra) p.record.planes[role.index].extra = state.data;
   if (role.kind == StateRole::kLine) p.record.line_state[role.index] = floats;
+  if (role.kind == StateRole::kScalar) p.record.scalars[role.index] = floats;
+  if (role.kind == StateRole::kAverage) p.record.average = floats;
+  if (role.kind == StateRole::kAverageStarted) p.record.average_started = floats;
+  if (role.kind == StateRole::kRadii) p.record.radii = floats;
   if (role.kind == StateRole::kOwned) p.matrix->state[role.index] = state;
 }
 
@@ -184,6 +192,7 @@ bool ParameterTable::find_state(BoundParameter& p, bool may_convert) {
     }
     const bool is_moment = role.kind == StateRole::kWords || role.kind == StateRole::kLine;
     has_moments |= is_moment;
+    if (role.kind == StateRole::kAverage) p.record.restart_average = !state;
     if (!state) continue;
     attach(p, spec, role, *state);
     found_moments |= is_moment;

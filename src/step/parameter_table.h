@@ -28,6 +28,8 @@ struct Kernels {
   std::string operation;
   bool measured, metrics;
   std::vector<KernelKey> sweeps;
+
+  [[nodiscard]] std::size_t passes() const { return sweeps.size() - (sweeps.back().is_dry_run() ? 2 : 1); }
 };
 
 /// What the table keeps of a parameter. No address in it is used unless the step in progress has set it.

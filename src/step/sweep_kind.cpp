@@ -6,8 +6,8 @@ namespace schuss {
 
 SweepKind SweepKind::of(const StorageLayout& layout, DType grad) {
   static_assert(int(DType::bfloat16) == formats::kBf16 && int(DType::float16) == formats::kFp16);
-  SweepKind kind = {layout.settings.rule, layout.unused,   layout.stored,
-                    layout.scratch,       layout.factored, formats::Format(grad)};
+  SweepKind kind = {layout.settings.rule, layout.unused,   layout.stored,        layout.scratch,
+                    layout.modifiers,     layout.factored, formats::Format(grad)};
   std::ranges::copy(layout.formats, kind.planes);
   return kind;
 }
@@ -35,6 +35,16 @@ std::vector<KernelKey> SweepKind::sweeps(std::string_view operation, bool metric
     key.summarise = (&key == &all.back() ? key.reads : key.writes) & left;
     left &= ~key.summarise;
   }
+  if (operation != "step") return all;
+  KernelKey& last = all.back();
+  last.modifiers = modifiers;
+  if ((modifiers & modifiers::kCaution) != 0) last.grad = grad;
+  if ((modifiers & modifiers::kNeedSums) == 0) return all;
+  KernelKey dry = last;
+  dry.modifiers = modifiers::kDryRun | (modifiers & modifiers::kNeedSums);
+  dry.writes = dry.summarise = 0;
+  dry.sums = modifiers::sum_count(modifiers);
+  all.push_back(dry);
   return all;
 }
 

@@ -39,6 +39,8 @@ inline const std::vector<Case>& cases() {
       {"sophiag", {{"rule", "sophiag"}, {"metrics_every", 2}}},
       {"adamwschedulefree", {{"rule", "adamwschedulefree"}, {"train_mode", true}}},
       {"sgdschedulefree", {{"rule", "sgdschedulefree"}, {"train_mode", true}}},
+      {"cautious_wd_ema", {{"rule", "lion"}, {"caution", true}, {"cautious_wd", true}, {"ema_decay", 0.9}}},
+      {.name = "hyperball", .options = {{"rule", "sgd"}, {"hyperball", true}}, .sums = true},
       {.name = "lamb", .options = {{"rule", "lamb"}}, .sums = true},
       {.name = "adafactor",
        .options = {{"rule", "adafactor"}, {"relative_step", false}, {"lr", 0.01}, {"beta1", 0.9}},
