@@ -1,0 +1,48 @@
+"""What the modifiers cost."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from schuss._tools.bench import peers
+from schuss._tools.bench.harness import Peer, Race, Row, Sweep, ceiling
+from schuss._tools.bench.meters import Step
+from schuss._tools.bench.suites.core import PLAIN, adamw, clipped_adamw
+from schuss._tools.bench.workloads import Workload
+
+_EMA_DECAY = 0.999
+_WITH_EMA = (Sweep(read=[4]), Sweep(read=[4], rewritten=[4, 4, 4, 4]))
+_WITH_DRY_RUN = (Sweep(read=[4, 4, 4, 4]), *PLAIN)
+
+
+def torch_with_ema(workload: Workload) -> Step:
+    parameters = workload.parameters()
+    step = peers.clipped(parameters, torch.optim.AdamW(parameters, **peers.ADAMW, fused=True))
+    weights = [parameter.detach() for parameter in parameters]
+    averages = [weight.clone() for weight in weights]
+    return lambda: (step(), torch._foreach_lerp_(averages, weights, 1 - _EMA_DECAY))
+
+
+def timm_with_caution(workload: Workload) -> Step:
+    from timm.optim import AdamWLegacy
+
+    step: Step = AdamWLegacy(workload.parameters(), **peers.ADAMW, caution=True).step
+    return step
+
+
+def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
+    def row(key: str, sweeps: Sequence[Sweep], *others: Peer) -> Row:
+        return Row(key, f"AdamW with {key}", Race(partial(adamw, **{key: True}), others, sweeps))
+
+    without = Peer("schuss without it", adamw, 1 / 1.05)
+    with_ema = [Peer("clip + fused + _foreach_lerp_", torch_with_ema, 1.3), ceiling(_WITH_EMA, device)]
+    averaging = Race(partial(clipped_adamw, ema_decay=_EMA_DECAY), with_ema, _WITH_EMA)
+    dry_run = ceiling(_WITH_DRY_RUN, device)
+    return [
+        Row("ema", "AdamW with clipping and ema_decay", averaging),
+        row("cautious_wd", PLAIN, without),
+        row("corrected_weight_decay", PLAIN, without),
+        row("caution", _WITH_DRY_RUN, Peer("timm", timm_with_caution, 3, needs="timm"), dry_run),
+        row("hyperball", _WITH_DRY_RUN, dry_run),
+    ]
