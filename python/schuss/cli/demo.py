@@ -22,6 +22,9 @@ def command(
         ),
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Steps for each optimizer, and a recipe's length.")] = 400,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, help="Chooses the first weights and the batches.")
+    ] = 0,
     device: DeviceOption = None,
     plot: Annotated[Path, output_option("Where to save the plot, a PNG.")] = Path("schuss-demo.png"),
 ) -> None:
@@ -43,7 +46,7 @@ def command(
 
     console = Console(markup=False, highlight=False)
     console.print(title, describe(where), sep="\n")
-    histories = race.race(entrants, corpus, steps, where, console)
+    histories = race.race(entrants, corpus, steps, where, console, seed=seed)
     console.print(race.summary(histories, with_goal=len(recipe or ()) > 1))
     save_plot(histories, title, plot)
     console.print(f"Saved {plot}", soft_wrap=True)

@@ -68,11 +68,17 @@ def from_recipes(paths: Sequence[Path], steps: int) -> dict[str, Entrant]:
 
 
 def race(
-    entrants: dict[str, Entrant], corpus: Corpus, steps: int, device: torch.device, console: Console
+    entrants: dict[str, Entrant],
+    corpus: Corpus,
+    steps: int,
+    device: torch.device,
+    console: Console,
+    *,
+    seed: int = 0,
 ) -> dict[str, History]:
     def run(entrant: Entrant, steps: int, **options: Any) -> History:
-        model = GPT().to(device)
-        return train(model, entrant(model), corpus.batches(), steps, **options)
+        model = GPT(seed=seed).to(device)
+        return train(model, entrant(model), corpus.batches(seed=seed), steps, **options)
 
     # A trial step finds a bad recipe before any wait, and keeps one-time costs off the first entrant's clock.
     for name, entrant in entrants.items():
