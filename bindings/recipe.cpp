@@ -17,18 +17,20 @@ namespace schuss::python {
 namespace {
 
 /// The fields of _model.Described, in order.
-using Described = std::tuple<std::string, std::vector<std::int64_t>, std::string, std::vector<std::string>,
-                             bool, bool, std::optional<std::size_t>, std::optional<std::string>>;
+using Described =
+    std::tuple<std::string, std::vector<std::int64_t>, std::string, std::vector<std::string>, bool, bool,
+               std::optional<std::size_t>, std::optional<std::string>, std::int64_t>;
 
 ParameterInfo to_info(nb::handle described) {
-  auto [name, extents, dtype, classes, trainable, in_head, tied_to, expert_group] =
+  auto [name, extents, dtype, classes, trainable, in_head, tied_to, expert_group, heads] =
       nb::cast<Described>(described);
   ParameterInfo info{.name = std::move(name),
                      .module_classes = std::move(classes),
                      .trainable = trainable,
                      .in_output_head = in_head,
                      .tied_to = tied_to,
-                     .expert_group = std::move(expert_group)};
+                     .expert_group = std::move(expert_group),
+                     .attention_heads = heads};
   if (extents.size() > Shape::kMaxDimensions) {
     throw Error("'" + info.name + "' has more than 8 dimensions. Reshape it.");
   }

@@ -34,6 +34,8 @@ struct ParameterInfo {
   std::optional<std::size_t> tied_to = {};
   /// For an expert that is not reduced over all ranks, the name of its process group.
   std::optional<std::string> expert_group = {};
+  /// For a query, key or value projection, how many heads its outputs are. "per_head_muon" needs it.
+  std::int64_t attention_heads = 0;
 };
 
 struct PlannedGroup {

@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 
 from torch import Tensor, nn
 
+from schuss._attention_heads import head_counts
+
 Model: TypeAlias = nn.Module | Iterable[nn.Module] | Iterable[tuple[str, Tensor]]
 
 # The attributes under which FSDP, activation checkpointing and torch.compile keep what they wrap.
@@ -27,6 +29,7 @@ class Described(NamedTuple):
     in_output_head: bool
     tied_to: int | None
     expert_group: str | None
+    attention_heads: int = 0
 
 
 def bare_names(names: Iterable[str]) -> list[str]:
@@ -70,6 +73,11 @@ class Inventory:
                     f"A recipe needs the names of parameters, but got a {type(item).__name__}. "
                     "Pass the model itself, or model.named_parameters()."
                 )
+
+    def find_attention_heads(self) -> None:
+        counts = head_counts(self.modules)
+        pairs = zip(self.described, self.tensors, strict=True)
+        self.described = [info._replace(attention_heads=counts.get(id(p), 0)) for info, p in pairs]
 
     def _visit(self, module: nn.Module, prefix: str, owner: tuple[str, ...], *, in_head: bool) -> None:
         kind: type = type(module)

@@ -82,6 +82,7 @@ def _rule(group: PlannedGroup) -> str:
         options["rule"]: True,
         f"rank {options.get('rank')}": options.get("rank"),
         "transposed": options.get("transposed"),
+        f"{options.get('num_heads')} heads": (options.get("num_heads") or 1) > 1,
         "flattened" if options.get("flatten") else "stacked": is_cut,
     }
     return ", ".join(word for word, applies in words.items() if applies)
@@ -125,6 +126,8 @@ def plan(
 def plan_of(inventory: Inventory, recipe: Recipe, predicates: Predicates | None) -> Plan:
     names = [described.name for described in inventory.described]
     tensors = inventory.tensors
+    if recipe.to_dict().get("per_head_muon"):
+        inventory.find_attention_heads()
 
     def by_position(predicate: Callable[[str, Tensor], bool]) -> Callable[[int], bool]:
         return lambda position: bool(predicate(names[position], tensors[position]))

@@ -16,14 +16,14 @@ namespace {
 
 using Parameters = std::span<const ParameterInfo>;
 
-/// The first few members, for a message.
-std::string some_names(const PlannedGroup& group, Parameters parameters) {
-  const std::size_t shown = std::min<std::size_t>(3, group.members.size());
+/// The first few, for a message.
+std::string some_names(const std::vector<std::size_t>& members, Parameters parameters) {
+  const std::size_t shown = std::min<std::size_t>(3, members.size());
   std::string text;
   for (std::size_t i = 0; i < shown; ++i) {
-    text += (i > 0 ? ", '" : "'") + parameters[group.members[i]].name + "'";
+    text += (i > 0 ? ", '" : "'") + parameters[members[i]].name + "'";
   }
-  const std::size_t rest = group.members.size() - shown;
+  const std::size_t rest = members.size() - shown;
   return rest > 0 ? text + " and " + std::to_string(rest) + " more" : text;
 }
 
@@ -67,16 +67,42 @@ struct Kind {
   bool gets_matrix_rule = false;
   MatrixForm form = MatrixForm::none;  ///< None too where it has no bearing.
   std::optional<double> width_factor = {};
+  std::int64_t heads = 0;  ///< Under "per_head_muon".
 
   bool operator<(const Kind& other) const {
-    return std::tie(gets_matrix_rule, form, width_factor) <
-           std::tie(other.gets_matrix_rule, other.form, other.width_factor);
+    return std::tie(gets_matrix_rule, form, width_factor, heads) <
+           std::tie(other.gets_matrix_rule, other.form, other.width_factor, other.heads);
   }
 };
 
-Kind kind_of(const ParameterInfo& parameter, Role role, const std::vector<std::size_t>& entries,
+/// Stack::no where the recipe has decided: by a rule, by an option that only the fallback has, or by
+/// excluding the parameter.
+Stack undecided_stack(const ParameterInfo& parameter, Role role, const std::vector<std::size_t>& entries,
+                      const CheckedRecipe& recipe) {
+  const Stack stack = recipe.fallback && recipe.infers_stacks ? as_stack(parameter, role) : Stack::no;
+  if (stack == Stack::no || excluder({.entries = entries}, recipe) != nullptr) return Stack::no;
+  for (const std::size_t position : entries) {
+    for (const auto& [key, value] : recipe.entries[position].options) {
+      if (key == "rule" || !is_option(rule_of(recipe.options), key)) return Stack::no;
+    }
+  }
+  return stack;
+}
+
+std::string about_unclear_stacks(const std::vector<std::size_t>& members, Parameters parameters,
+                                 const CheckedRecipe& recipe) {
+  const ParameterInfo& first = parameters[members[0]];
+  const std::string& rule = rule_of(recipe.options);
+  const std::string& fallback = rule_of(*recipe.fallback);
+  return "The rule '" + rule + "' leaves " + some_names(members, parameters) + " to '" + fallback +
+         "', since it is not clear which matrices a shape such as " + first.shape.repr() +
+         " holds. For a stack of [outputs, inputs] matrices, add the entry {match: '" + first.name +
+         "', rule: " + rule + ", flatten: false} to 'groups'; 'flatten: true' makes one matrix of it. " +
+         "An entry with 'rule: " + fallback + "' ends this warning.";
+}
+
+Kind kind_of(const ParameterInfo& parameter, MatrixForm form, const std::vector<std::size_t>& entries,
              const CheckedRecipe& recipe) {
-  const MatrixForm form = matrix_form(parameter, role);
   const Shape& shape = parameter.shape;
   const double width = shape.size() == 0 ? 1 : std::max(1.0, double(shape[shape.size() - 1]));
   Kind kind{.gets_matrix_rule = recipe.fallback && form != MatrixForm::none};
@@ -96,6 +122,7 @@ Kind kind_of(const ParameterInfo& parameter, Role role, const std::vector<std::s
                 "Pass the model itself, not its parameters.");
   }
   if (recipe.fallback || kind.gets_matrix_rule) kind.form = form;
+  if (recipe.per_head && kind.gets_matrix_rule) kind.heads = parameter.attention_heads;
   return kind;
 }
 
@@ -118,6 +145,8 @@ Options stated_options(const PlannedGroup& group, const CheckedRecipe& recipe, c
   if (kind.form == transposed || kind.form == transposed_stack) unless_stated("transposed", true);
   if (kind.form == stack || kind.form == transposed_stack) unless_stated("flatten", false);
   if (kind.form == kernel) unless_stated("flatten", true);
+  if (kind.heads > 0 && stated.find("split_sizes") == nullptr && stated.find("num_heads") == nullptr)
+    stated["num_heads"] = kind.heads;
   return stated;
 }
 
@@ -148,7 +177,7 @@ void in_context(const PlannedGroup& group, const CheckedRecipe& recipe, Paramete
     for (const std::size_t position : group.entries) {
       entries += (entries.empty() ? ", selected by " : ", ") + recipe.entries[position].name;
     }
-    throw Error("For " + some_names(group, parameters) + entries + ": " + error.what());
+    throw Error("For " + some_names(group.members, parameters) + entries + ": " + error.what());
   }
 }
 
@@ -207,6 +236,7 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
 
   std::vector<PlannedGroup> groups;
   std::vector<Kind> kinds;
+  std::vector<std::size_t> unclear_stacks;
   std::map<std::pair<std::vector<std::size_t>, Kind>, std::size_t> group_by_entries;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (const std::optional<std::size_t>& first = parameters[i].tied_to) {
@@ -218,7 +248,11 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
       result.left_out.push_back({i, "frozen"});
       continue;
     }
-    const Kind kind = kind_of(parameters[i], result.roles[i], entries, checked);
+    const Stack stack = undecided_stack(parameters[i], result.roles[i], entries, checked);
+    if (stack == Stack::perhaps) unclear_stacks.push_back(i);
+    const MatrixForm form =
+        stack == Stack::clearly ? MatrixForm::stack : matrix_form(parameters[i], result.roles[i]);
+    const Kind kind = kind_of(parameters[i], form, entries, checked);
     const auto [found, is_new] = group_by_entries.try_emplace({entries, kind}, groups.size());
     if (is_new) {
       groups.push_back({.entries = entries});
@@ -231,6 +265,13 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
   if (checked.fallback && std::ranges::none_of(kinds, &Kind::gets_matrix_rule)) {
     result.warnings.push_back("No parameter gets the rule '" + rule_of(checked.options) +
                               "', which is for the matrices of hidden layers. Give it some in 'groups'.");
+  }
+  if (!unclear_stacks.empty())
+    result.warnings.push_back(about_unclear_stacks(unclear_stacks, parameters, checked));
+  if (checked.per_head && std::ranges::none_of(parameters, &ParameterInfo::attention_heads)) {
+    throw Error(
+        "'per_head_muon' is set, but no query, key or value projection has the heads that the model's "
+        "'config' states. Leave it out, and give 'num_heads' to those matrices in 'groups'.");
   }
 
   for (PlannedGroup& group : groups) {

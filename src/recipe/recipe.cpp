@@ -15,7 +15,10 @@ constexpr std::size_t kMaxEntries = 10'000;
 /// DeepSpeed's limit on the elements of one expert group.
 constexpr std::int64_t kExpertCap = 178'956'971;
 
-constexpr std::string_view kRecipeKeys[] = {"groups", "fallback", "strict", "moe_groups"};
+constexpr std::string_view kRecipeKeys[] = {"groups",     "fallback",     "strict",
+                                            "moe_groups", "infer_stacks", "per_head_muon"};
+/// Those of them that have a meaning only under a matrix rule.
+constexpr std::string_view kMatrixKeys[] = {"fallback", "infer_stacks", "per_head_muon"};
 
 std::string read_rule(std::string_view key, const Value& value) {
   const Names rules = rule_names();
@@ -91,7 +94,9 @@ Dict with_keywords(const Dict& given, Dict keywords) {
   if (data["rule"].is_none()) data["rule"] = rule.is_none() ? Value("adamw") : rule;
   data["rule"] = read_rule("rule", data["rule"]);
   if (!rule.is_none()) keywords["rule"] = read_rule("rule", rule);
-  if (!rule.is_none() && names_matrix_rule(data) && !names_matrix_rule(keywords)) data.erase("fallback");
+  if (!rule.is_none() && names_matrix_rule(data) && !names_matrix_rule(keywords)) {
+    for (const std::string_view key : kMatrixKeys) data.erase(key);
+  }
   data = overlaid(data, keywords);
   Fields("keywords", keywords)
       .allow_only(top_level_keys(rule_of(data)) + Names{"total_steps", "warmup_steps"});
@@ -123,9 +128,14 @@ class RecipeChecker {
     if (names_matrix_rule(recipe_.options)) {
       const Dict stated = read_fallback(fields.has("fallback") ? *fields.find("fallback") : Dict());
       if (fields.has("fallback")) fields.keep("fallback", stated);
-    } else if (fields.has("fallback")) {
-      fields.refuse("has a 'fallback', but its rule '" + rule + "' takes every parameter. Leave it out.");
     }
+    for (const std::string_view key : kMatrixKeys) {
+      if (recipe_.fallback || !fields.has(key)) continue;
+      fields.refuse("has '" + std::string(key) + "', which is for a matrix rule, but its rule '" + rule +
+                    "' takes every parameter. Leave it out.");
+    }
+    recipe_.infers_stacks = fields.flag("infer_stacks", true);
+    recipe_.per_head = fields.flag("per_head_muon", false);
 
     recipe_.strict = fields.flag("strict", true);
     if (const Value* cap = fields.find("moe_groups"); cap && !is_flag(*cap)) {
@@ -182,9 +192,9 @@ class RecipeChecker {
     Fields fields(name, value);
     std::optional<std::string> rule;
     if (fields.has("rule")) rule = read_rule(fields.name("rule"), *fields.find("rule"));
-    Names option_keys = rule ? keys_of(rule_defaults(*rule)) : Names{};
+    Names option_keys = rule ? keys_of(rule_options(*rule)) : Names{};
     for (const auto& [earlier, options] : by_rule_) {
-      for (const auto& option : rule_defaults(earlier)) {
+      for (const auto& option : rule_options(earlier)) {
         if (!rule && !contains(option_keys, option.first)) option_keys.push_back(option.first);
       }
     }
@@ -247,7 +257,7 @@ bool names_matrix_rule(const Options& options) {
 
 Options overlaid(Options options, const Options& changes) {
   if (const Value* rule = changes.find("rule"); rule != nullptr && *rule != options.at("rule")) {
-    for (const auto& [key, value] : rule_defaults(rule_of(options))) {
+    for (const auto& [key, value] : rule_options(rule_of(options))) {
       if (key == "lr" || key == "weight_decay" || engine_defaults().find(key) != nullptr) continue;
       options.erase(key);
       if (const Value* fixed = options.find("fixed_fields");

@@ -33,6 +33,8 @@ struct CheckedRecipe {
   std::vector<Entry> entries;
   std::vector<std::string> tags;  ///< All that entries give.
   bool strict = true;
+  bool infers_stacks = true;
+  bool per_head = false;
   std::int64_t expert_cap = 0;  ///< The most elements in an expert group; 0 if experts stay where they are.
 };
 

@@ -49,6 +49,11 @@ bool is_expert(const ParameterInfo& parameter, const Names& path) {
   return parameter.expert_group || any_named(path, names) || class_ends_with(parameter, "Experts");
 }
 
+bool has_any(std::string_view text, const Names& pieces) {
+  const std::string lower = lowercase(std::string(text));
+  return std::ranges::any_of(pieces, [&](std::string_view piece) { return lower.find(piece) != lower.npos; });
+}
+
 Role role_of(const ParameterInfo& parameter) {
   if (parameter.role) return *parameter.role;
   const Names path = components(parameter.name);
@@ -100,9 +105,32 @@ MatrixForm matrix_form(const ParameterInfo& parameter, Role role) {
                                     "OpenAIPrivacyFilterExperts"};
     return std::ranges::any_of(inputs_first, is_a) ? MatrixForm::transposed_stack : MatrixForm::stack;
   }
-  // Anything else with more dimensions is likelier a table of positions or a class token.
   return is_a("_ConvNd") || is_a("Conv1d") || is_a("Conv2d") || is_a("Conv3d") ? MatrixForm::kernel
                                                                                : MatrixForm::none;
+}
+
+Stack as_stack(const ParameterInfo& parameter, Role role) {
+  const Shape& shape = parameter.shape;
+  if (role != Role::matrix || shape.size() < 3 || matrix_form(parameter, role) != MatrixForm::none)
+    return Stack::no;
+  const Names path = components(parameter.name);
+  // In a ParameterList, and for a layer's "weight", the name before the last one says what it is.
+  const bool is_anonymous =
+      path.back() == "weight" || path.back().find_first_not_of("0123456789") == path.back().npos;
+  const std::string_view name = path[path.size() - (is_anonymous && path.size() > 1 ? 2 : 1)];
+  static const Names tables{"pos", "emb", "token", "table", "codebook", "prompt", "latents", "queries"};
+  if (has_any(name, tables) || std::ranges::count_if(shape, [](auto n) { return n > 1; }) < 2)
+    return Stack::no;
+  if (shape.size() > 3 || std::ranges::min(shape) < 2 || parameter.module_classes.empty())
+    return Stack::perhaps;
+
+  // A first dimension that is not the shortest may be the inputs, as in [width, heads, head size].
+  const bool is_count = shape[0] < std::min(shape[1], shape[2]);
+  const std::string& module = parameter.module_classes[0];
+  const bool is_experts = has_any(name, {"expert"}) || has_any(module, {"expert", "moe", "grouped"});
+  const bool is_layer = shape[1] == shape[2] || has_any(name, {"qkv", "proj", "bank"});
+  return (is_count && (is_layer || is_experts)) || has_any(name, {"expert"}) ? Stack::clearly
+                                                                             : Stack::perhaps;
 }
 
 Names components(std::string_view name) {

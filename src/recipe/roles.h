@@ -21,4 +21,8 @@ Names components(std::string_view name);
 enum class MatrixForm : std::uint8_t { none, plain, transposed, kernel, stack, transposed_stack };
 MatrixForm matrix_form(const ParameterInfo& parameter, Role role);
 
+/// Whether a parameter that has no MatrixForm is nonetheless a stack of a layer's matrices.
+enum class Stack : std::uint8_t { no, perhaps, clearly };
+Stack as_stack(const ParameterInfo& parameter, Role role);
+
 }  // namespace schuss

@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from schuss import _engine
 from schuss._checkpoint.match_parameters import checked_groups
 from schuss._model import Inventory, bare_names
+from schuss._recipe import Recipe
 from schuss._step import schedulers
 from schuss._step.driver import Group
 from schuss._step.frozen import FrozenParameters
 
 if TYPE_CHECKING:
     from schuss._plan import Predicates
-    from schuss._recipe import Recipe
     from schuss._step.optimizer import Optimizer
 
 # A key of the recipe's groups once one has been added, or their order is not the one that `build` would give.
@@ -30,6 +31,8 @@ _POSITION = "group_position"
 
 class RecipeGroups:
     """Parameters are known by name, since hosts replace both tensors and groups."""
+
+    _infers_stacks = True  # False while it goes on from a checkpoint that has them under the fallback
 
     def __init__(self, inventory: Inventory, recipe: Recipe, predicates: Predicates | None) -> None:
         self._recipe, self._described = recipe, inventory.described
@@ -97,7 +100,7 @@ class RecipeGroups:
         if listed.isdisjoint(self._members):
             return None
         frozen, grouped = dict(self._frozen.items()), _ids(optimizer.param_groups)
-        joining = {}
+        joining: dict[str, Tensor] = {}
         for group, entries in saved_groups:
             # Any other group was added by the user, who adds it again before loading, as with torch.
             if _POSITION in group or not self._members.isdisjoint(entries):
@@ -105,8 +108,9 @@ class RecipeGroups:
                 joining |= {name: frozen[name] for name in waiting if entries[name] or _POSITION in group}
             _warn_of_unread_state(group, frozen.keys() - entries.keys())
         leaving = (self._members - listed) & _named(optimizer.param_groups).keys()
-        is_ordered = leaving or any(_POSITION in group for group, _ in saved_groups)
-        if not (joining or is_ordered):
+        infers_stacks, moving = self._stacks_as_saved(saved_groups, optimizer.param_groups)
+        is_ordered = leaving or moving or any(_POSITION in group for group, _ in saved_groups)
+        if not (joining or is_ordered or infers_stacks != self._infers_stacks):
             return None
         positions = {
             name: group.get(_POSITION, number) if is_ordered else 0
@@ -114,11 +118,20 @@ class RecipeGroups:
             for name in entries
         }
         follow = schedulers.follower(optimizer.param_groups)
-        origins, record = self._rearrange(optimizer, joining, leaving, positions)
+        origins, record = self._rearrange(
+            optimizer, joining | moving, leaving | moving.keys(), positions, infers_stacks
+        )
 
         def commit() -> None:
             follow(origins)
             record()
+            if moving and not infers_stacks:
+                warnings.warn(
+                    f'schuss: the saved run trained {len(moving)} stacked weights, such as "{min(moving)}", '
+                    "with the fallback rule, so they go on with it. To give them the matrix rule, name that "
+                    "in an entry for them, with 'flatten: false'.",
+                    stacklevel=2,
+                )
             if leaving:
                 warnings.warn(
                     f"schuss: the state dict lacks {len(leaving)} of the parameters, such as "
@@ -133,12 +146,33 @@ class RecipeGroups:
         named = _named(groups)
         return [named.get(name) for name in self._order]
 
+    def _stacks_as_saved(
+        self, saved_groups: list[tuple[Group, dict[str, bool]]], groups: list[Group]
+    ) -> tuple[bool, dict[str, Tensor]]:
+        """Whether the saved run gave the matrix rule to the stacks that the planner infers, as that of
+        format 1 did not. And the parameters that have to change their group for that."""
+        saved = {name: group.get("rule") for group, entries in saved_groups for name in entries}
+        if not self._has_fallback() or all(len(i.shape) < 3 for i in self._described):
+            return self._infers_stacks, {}
+        known = saved.keys() & self._order
+        ours, other = (
+            {name: options["rule"] for names, options in self._plan(known, infers) for name in names}
+            for infers in (self._infers_stacks, not self._infers_stacks)
+        )
+        if ours == other or not other.items() <= saved.items():
+            return self._infers_stacks, {}
+        named = _named(groups)
+        moving = {
+            name: named[name] for name in self._members & named.keys() if ours.get(name) != other.get(name)
+        }
+        return not self._infers_stacks, moving
+
     def _change(self, optimizer: Optimizer, joining: dict[str, Tensor], leaving: set[str]) -> None:
         """In place, since wrappers share the list and its dictionaries."""
         live = optimizer.param_groups
         follow = schedulers.follower(live)
         try:
-            origins, record = self._rearrange(optimizer, joining, leaving, {})
+            origins, record = self._rearrange(optimizer, joining, leaving, {}, self._infers_stacks)
             groups = optimizer.param_groups
         finally:
             optimizer.param_groups = live
@@ -153,12 +187,20 @@ class RecipeGroups:
         optimizer._hooks.claim(optimizer)
 
     def _rearrange(
-        self, optimizer: Optimizer, joining: dict[str, Tensor], leaving: set[str], positions: dict[str, int]
+        self,
+        optimizer: Optimizer,
+        joining: dict[str, Tensor],
+        leaving: set[str],
+        positions: dict[str, int],
+        infers_stacks: bool,
     ) -> tuple[list[schedulers.Origin], Callable[[], None]]:
-        """Sets `optimizer.param_groups` to changed copies. The rest changes when the result is called."""
+        """Sets `optimizer.param_groups` to changed copies. The rest changes when the result is called.
+
+        A parameter that is both leaving and joining changes its group.
+        """
         tensors = _named(optimizer.param_groups) | joining
         members = (self._members & tensors.keys()) - leaving
-        planned = self._plan(members | joining.keys())
+        planned = self._plan(members | joining.keys(), infers_stacks)
         groups = optimizer.param_groups = [dict(group) for group in optimizer.param_groups]
         count = len(groups)
         origins = [schedulers.Origin(number) for number in range(count)]
@@ -166,6 +208,12 @@ class RecipeGroups:
         # New groups follow the schedule of the first that has a learning rate.
         rates = ((homes[name], own["lr"]) for names, own in planned for name in names if name in members)
         leader, leader_lr = min((pair for pair in rates if pair[1]), default=(0, None))
+
+        emptied = set()
+        for number, group in enumerate(groups):
+            if not leaving.isdisjoint(names := group.get("param_names", [])):
+                self._set_members(group, [name for name in names if name not in leaving], tensors)
+                emptied |= set() if group["params"] else {number}
 
         for names, options in planned:
             new = [name for name in names if name in joining]
@@ -182,11 +230,7 @@ class RecipeGroups:
                 groups[-1] |= {"train_mode": True} if "train_mode" in groups[-1] else {}
             members |= set(new)
 
-        numbers = list(range(len(groups)))
-        for number, group in enumerate(groups):
-            if not leaving.isdisjoint(names := group.get("param_names", [])):
-                self._set_members(group, [name for name in names if name not in leaving], tensors)
-                numbers = numbers if group["params"] else [other for other in numbers if other != number]
+        numbers = [number for number in range(len(groups)) if number not in emptied]
         if positions:
             numbers.sort(key=lambda n: positions.get(next(iter(groups[n].get("param_names", ())), ""), n))
         optimizer.param_groups = [groups[number] for number in numbers]
@@ -198,10 +242,11 @@ class RecipeGroups:
                     group[_POSITION] = position
 
         def record() -> None:
-            self._members, self._late = members, (self._late | joining.keys()) & members
+            self._members, self._late = members, (self._late | (joining.keys() - leaving)) & members
+            self._infers_stacks = infers_stacks
             for name in joining:
                 self._frozen.discard(name)
-            for name in leaving:
+            for name in leaving - joining.keys():
                 self._frozen.add(name, tensors[name])
 
         return [origins[number] for number in numbers], record
@@ -211,13 +256,17 @@ class RecipeGroups:
         group["param_names"] = sorted(names, key=lambda name: order.get(name, len(order)))
         group["params"] = [tensors[name] for name in group["param_names"]]
 
-    def _plan(self, trainable: set[str]) -> list[tuple[list[str], Group]]:
+    def _has_fallback(self) -> bool:
+        return "flatten" in _engine.rule_defaults(self._recipe.to_dict()["rule"])
+
+    def _plan(self, trainable: set[str], infers_stacks: bool) -> list[tuple[list[str], Group]]:
         """Each group's names and options, as `build` would give them."""
         described = [info._replace(trainable=info.name in trainable) for info in self._described]
         tests: dict[str, Callable[[int], bool]] = {
             tag: found.__contains__ for tag, found in self._tagged.items()
         }
-        groups, _, _ = self._recipe._checked.plan(described, tests)
+        recipe = self._recipe if infers_stacks else Recipe(self._recipe, infer_stacks=False)
+        groups, _, _ = recipe._checked.plan(described, tests)
         return [([described[i].name for i in members], options) for members, _, _, options, *_ in groups]
 
 

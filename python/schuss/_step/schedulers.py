@@ -40,9 +40,10 @@ def follower(groups: list[Group]) -> Callable[[Sequence[Origin]], None]:
         if not issubclass(type(found), LRScheduler):
             continue
         is_ours = getattr(getattr(found, "optimizer", None), "param_groups", None) is groups
-        # One that has loaded its state dict already describes the saved groups.
-        if is_ours and getattr(found, "base_lrs", initial) == initial:
-            names = (*_RATE_LISTS, *_OTHER_LISTS)
+        if is_ours:
+            # One that has loaded its state dict already describes the saved groups, but for its functions.
+            is_loaded = getattr(found, "base_lrs", initial) != initial
+            names = ("lr_lambdas",) if is_loaded else (*_RATE_LISTS, *_OTHER_LISTS)
             lists += [(found, name) for name in names if len(getattr(found, name, ())) == len(groups)]
 
     def follow(origins: Sequence[Origin]) -> None:
