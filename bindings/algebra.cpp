@@ -91,6 +91,21 @@ class TorchAlgebra final : public LinearAlgebra {
     torch["index_select"](source, dimension, index, "out"_a = to_tensor(out));
   }
 
+  void take_largest_rows(const Array& out, const Array& positions, const Array& x) override {
+    const Torch torch;
+    const nb::object source = to_tensor(x);
+    const nb::object norms = torch.linalg("vector_norm")(source, 1, 1);
+    const nb::object order = torch["argsort"](norms, "stable"_a = true, "descending"_a = true);
+    const nb::object index = order.attr("narrow")(0, 0, out.shape[0]);
+    torch["index_select"](source, 0, index, "out"_a = to_tensor(out));
+    to_tensor(positions).attr("copy_")(index);
+  }
+
+  void put_rows(const Array& out, const Array& positions, const Array& x) override {
+    const Torch torch;
+    to_tensor(out).attr("index_copy_")(0, to_tensor(positions).attr("long")(), to_tensor(x));
+  }
+
   void multiply(const Array& out, double keep, const Array& a, const Array& b, double take) override {
     const Torch torch;
     const bool single = out.shape.size() == 2 || out.shape[0] == 1;

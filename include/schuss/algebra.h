@@ -44,6 +44,12 @@ class LinearAlgebra {
   /// Position i of `out` along `dimension` is position `order[i]` of `x`.
   virtual void select(const Array& out, const Array& x, std::size_t dimension,
                       std::span<const std::int64_t> order) = 0;
+  /// `out` gets the rows of the matrix `x` that have the largest L1 norms, the earlier of two equal ones
+  /// first, and the float64 vector `positions` their numbers. This and `put_rows` work on the CPU unless they
+  /// are overridden, and so wait for a GPU.
+  virtual void take_largest_rows(const Array& out, const Array& positions, const Array& x);
+  /// Row `positions[i]` of `out` becomes row i of `x`. The other rows stay.
+  virtual void put_rows(const Array& out, const Array& positions, const Array& x);
 
   /// out = keep out + take a b, for matrices or stacks of them, of one type. With `keep` at 0, `out` is not
   /// read. In each matrix either the rows or the columns are contiguous.

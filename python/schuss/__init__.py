@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from schuss._rules.classes import SGDScheduleFree as SGDScheduleFree
     from schuss._rules.classes import SophiaG as SophiaG
     from schuss._rules.matrix_classes import Dion as Dion
+    from schuss._rules.matrix_classes import Dion2 as Dion2
     from schuss._rules.matrix_classes import GaLoreAdafactor as GaLoreAdafactor
     from schuss._rules.matrix_classes import GaLoreAdamW as GaLoreAdamW
     from schuss._rules.matrix_classes import Muon as Muon
@@ -36,6 +37,7 @@ _HOMES = {
     "AdamW": "_rules.classes",
     "AdamWScheduleFree": "_rules.classes",
     "Dion": "_rules.matrix_classes",
+    "Dion2": "_rules.matrix_classes",
     "GaLoreAdafactor": "_rules.matrix_classes",
     "GaLoreAdamW": "_rules.matrix_classes",
     "Lamb": "_rules.classes",

@@ -17,10 +17,13 @@ constexpr Table kYou = {{{4.0848, -6.8946, 2.9270},
                          {2.8769, -3.1427, 1.2046},
                          {2.8366, -3.0525, 1.2012}}};
 
-/// Polar Express (Amsel et al., arXiv:2505.16932) as Dion has it, for a matrix with a norm of 1 / kMargin.
-constexpr double kMargin = 1.02;
-constexpr Table kPolarExpress = {{{8.156554525 / kMargin, -22.483292926 / (kMargin * kMargin * kMargin),
-                                   15.878769915 / (kMargin * kMargin * kMargin * kMargin * kMargin)},
+/// DeepSeek-V4 takes eight steps with Jordan's coefficients, and then two that converge.
+constexpr std::array<double, 3> kJordan = {3.4445, -4.775, 2.0315}, kConverging = {2, -1.5, 0.5};
+constexpr i64 kJordanSteps = 8;
+
+/// Polar Express (Amsel et al., arXiv:2505.16932), for a matrix whose norm is a little below 1.
+constexpr double kDionMargin = 1.02;
+constexpr Table kPolarExpress = {{{8.156554525, -22.483292926, 15.878769915},
                                   {4.042929935, -2.808917466, 0.500017845},
                                   {3.891667802, -2.772484153, 0.506064818},
                                   {3.285753658, -2.368129493, 0.464490242},
@@ -41,11 +44,17 @@ void symmetric_sum(MatrixContext& context, const View& out, double keep, const V
 }  // namespace
 
 Orthogonaliser::Orthogonaliser(OptionReader& option, const Value& default_coefficients) {
-  read_table(default_coefficients);
+  option.optional("ns_margin", margin_, Range{.low = 1});
+  Value stated = read_table(default_coefficients);
   option.custom(
-      "ns_coefficients", [&](const Value& value) { return read_table(value); }, default_coefficients);
+      "ns_coefficients", [&](const Value& value) { return stated = read_table(value); },
+      default_coefficients);
   i64 steps = 5;
   option.count("ns_steps", steps, {.low = 0, .high = kMaxSteps});
+  if (stated == Value("deepseekv4") && steps <= kJordanSteps) {
+    throw Error("'ns_coefficients' is 'deepseekv4', which has ten steps, but 'ns_steps' is " +
+                std::to_string(steps) + ". Set 'ns_steps' to 10.");
+  }
   table_.resize(steps, Triple(table_.back()));
   constexpr std::string_view kTypes[] = {"auto", "fp32", "bf16", "fp16"};
   option.choice("ns_dtype", type_, kTypes);
@@ -55,11 +64,18 @@ Value Orthogonaliser::read_table(const Value& value) {
   constexpr std::string_view kKey = "ns_coefficients";
   const auto* list = value.get_if<List>();
   if (list == nullptr) {
-    constexpr std::string_view kNames[] = {"you", "polar_express"};
-    const int which = read_choice(kKey, value, kNames);
-    const Table& table = which == 0 ? kYou : kPolarExpress;
+    constexpr std::string_view kNames[] = {"you", "quintic", "polar_express", "deepseekv4"};
+    const std::string_view name = kNames[read_choice(kKey, value, kNames)];
+    const Table& table = name == "polar_express" ? kPolarExpress : kYou;
     table_.assign(table.begin(), table.end());
-    return std::string(kNames[which]);
+    if (name == "deepseekv4") {
+      table_.assign(kJordanSteps, kJordan);
+      table_.push_back(kConverging);
+    } else if (name == "polar_express" && margin_ == kUnset) {
+      constexpr double m = kDionMargin;  // Dividing X by it comes to this.
+      table_[0] = {table[0][0] / m, table[0][1] / (m * m * m), table[0][2] / (m * m * m * m * m)};
+    }
+    return std::string(name);
   }
   const bool is_table =
       !list->empty() && std::ssize(*list) <= kMaxSteps && list->front().get_if<List>() != nullptr;
@@ -168,7 +184,10 @@ void Orthogonaliser::run(MatrixContext& context, std::span<const MatrixStack> pa
     const auto place = [&](const Member& m) { return x.range(0, m.start, 1).as(m.wide.shape); };
     for (const Member& member : stack.members) {
       const View norm = context.norm(member.wide, 2);
-      context.apply(norm, MatrixContext::Operation::maximum, greater(eps, 1e-30));
+      if (margin_ != kUnset) context.apply(norm, MatrixContext::Operation::multiply, margin_);
+      context.apply(norm,
+                    margin_ != kUnset ? MatrixContext::Operation::add : MatrixContext::Operation::maximum,
+                    greater(eps, 1e-30));
       context.algebra().apply(MatrixContext::Operation::divide, place(member), member.wide, norm);
     }
     x = uses_gram(rows, columns, x.dtype) ? by_gram(context, std::move(x)) : plain(context, std::move(x));

@@ -11,6 +11,8 @@
 namespace schuss::matrix {
 
 ///   X = D / max(|D|, eps);   for each (a, b, c):   A = X X';   X <- a X + (b A + c A A) X
+///
+/// With a margin, it starts from X = D / (margin |D| + eps).
 class Orthogonaliser {
  public:
   /// Reads the options that start with "ns_".
@@ -33,6 +35,7 @@ class Orthogonaliser {
   View by_gram(MatrixContext& context, View x) const;
 
   std::vector<Triple> table_;
+  double margin_ = kUnset;
   Type type_ = kAuto;
 };
 

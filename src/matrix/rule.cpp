@@ -22,12 +22,19 @@ std::span<const Entry> entries() {
       {"muon", 1e-3, 0.1, make_muon, "momentum_buffer"},
       {"normuon", 0.01, 0.01, make_normuon, "momentum"},
       {"dion", 0.01, 0.01, make_dion},
+      {"dion2", 0.01, 0.01, make_dion2},
       {"shampoo", 0.01, 0, make_shampoo},
       {"soap", 3e-3, 0.01, make_soap},
       {"galore_adamw", 1e-3, 0, make_galore_adamw, nullptr, "adam"},
       {"galore_adafactor", kUnset, 0, make_galore_adafactor, nullptr, "adafactor"},
   };
   return kEntries;
+}
+
+std::span<const std::string_view> opt_in_options() {
+  static constexpr std::string_view kKeys[] = {"ns_margin", "row_equilibrate", "renormalize", "beta2",
+                                               "neuron_axis"};
+  return kKeys;
 }
 
 const char* interned(const std::string& name) {
@@ -100,7 +107,7 @@ void Rule::refuse_narrow_state(const OptionReader& option) {
   const auto* text = given != nullptr ? given->get_if<std::string>() : nullptr;
   if (text == nullptr || lowercase(*text) == "fp32") return;
   throw Error("'state_dtype' is '" + *text +
-              "', but this rule multiplies its state as matrices and keeps it " +
+              "', but this rule works on its state as whole matrices and keeps it " +
               "in fp32. Set 'state_dtype' only for the other groups; in a recipe, under 'fallback'.");
 }
 

@@ -90,10 +90,14 @@ struct Entry {
 };
 
 std::span<const Entry> entries();
+/// The options that a group holds only if they are stated. torch.distributed.checkpoint looks for each key of
+/// a group in the checkpoint, and one of format 1 lacks these.
+std::span<const std::string_view> opt_in_options();
 
 std::shared_ptr<const Rule> make_muon(OptionReader& option);
 std::shared_ptr<const Rule> make_normuon(OptionReader& option);
 std::shared_ptr<const Rule> make_dion(OptionReader& option);
+std::shared_ptr<const Rule> make_dion2(OptionReader& option);
 std::shared_ptr<const Rule> make_shampoo(OptionReader& option);
 std::shared_ptr<const Rule> make_soap(OptionReader& option);
 std::shared_ptr<const Rule> make_galore_adamw(OptionReader& option);

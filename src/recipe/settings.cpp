@@ -261,7 +261,7 @@ SharedSettings shared_settings(std::span<const Settings* const> groups) {
   return shared;
 }
 
-const Options& rule_defaults(std::string_view rule) {
+const Options& rule_options(std::string_view rule) {
   static const std::vector<Options> defaults = [] {
     std::vector<Options> all;
     for (const NamedRule& named : named_rules()) {
@@ -273,6 +273,19 @@ const Options& rule_defaults(std::string_view rule) {
       for (const auto& [key, value] : named.preset) {
         if (values.find(key) == nullptr) values[key] = value;
       }
+    }
+    return all;
+  }();
+  return defaults[&find_rule(std::string(rule)) - named_rules().data()];
+}
+
+const Options& rule_defaults(std::string_view rule) {
+  static const std::vector<Options> defaults = [] {
+    std::vector<Options> all;
+    for (const NamedRule& named : named_rules()) {
+      Options& values = all.emplace_back(rule_options(named.name));
+      if (named.rule->matrix == nullptr) continue;
+      for (const std::string_view key : matrix::opt_in_options()) values.erase(key);
     }
     return all;
   }();
@@ -292,13 +305,11 @@ const Options& engine_defaults() {
 }
 
 bool is_option(std::string_view rule, std::string_view key) {
-  return rule_defaults(rule).find(key) != nullptr || engine_defaults().find(key) != nullptr ||
+  return rule_options(rule).find(key) != nullptr || engine_defaults().find(key) != nullptr ||
          is_unsupported(key);
 }
 
-Names option_names(std::string_view rule) {
-  return keys_of(rule_defaults(rule)) + keys_of(engine_defaults());
-}
+Names option_names(std::string_view rule) { return keys_of(rule_options(rule)) + keys_of(engine_defaults()); }
 
 Options checked_options(const Options& options) {
   Dict values;

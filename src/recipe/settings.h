@@ -14,6 +14,8 @@ namespace schuss {
 inline constexpr std::string_view kScheduleKeys[] = {"schedule", "weight_decay_schedule", "clip_schedule",
                                                      "momentum_schedule", "beta2_schedule"};
 
+/// `rule_defaults`, and the options that a group holds only if they are stated.
+const Options& rule_options(std::string_view rule);
 /// The rule's own options, then the engine's.
 Names option_names(std::string_view rule);
 

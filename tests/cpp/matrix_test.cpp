@@ -102,8 +102,22 @@ TEST_F(MatrixRules, GaLoreMovesAWeightOnlyWithinItsRank) {
   }
 }
 
+TEST_F(MatrixRules, Dion2MovesTheColumnsOfATallMatrixThatHaveTheLargestL1Norms) {
+  Trainee t({{"rule", "dion2"}, {"fraction", 0.5}, {"ef_decay", 0.5}, {"weight_decay", 0}}, {{5, 4}});
+  std::ranges::fill(floats(t.parameters[0].weight), 0);
+  const std::vector<float> grad = {4, 1, -1, 2, 0, -1, 1, 2, 0, 1, 1, -2, 0, 1, 1, 2, 0, 1, 1, 2};
+  std::ranges::copy(grad, gradient(t).begin());
+  t.step({.algebra = lapack()});
+  const std::span<float> momentum = floats(t.allocator.find(0, "momentum").value_or(TensorView{}));
+  for (std::size_t k = 0; k < grad.size(); ++k) {
+    const bool is_chosen = k % 2 == 1;  // Of the two equal columns, the earlier one.
+    EXPECT_EQ(floats(t.parameters[0].weight)[k] != 0, is_chosen) << k;
+    EXPECT_EQ(momentum[k], is_chosen ? grad[k] / 2 : grad[k]) << k;
+  }
+}
+
 TEST_F(MatrixRules, EachMatrixOfAStackHasTheStepThatItWouldHaveAlone) {
-  for (const char* rule : {"muon", "normuon", "shampoo", "soap", "galore_adafactor"}) {
+  for (const char* rule : {"muon", "normuon", "dion2", "shampoo", "soap", "galore_adafactor"}) {
     Options options = {{"rule", rule}, {"flatten", false}, {"transposed", true}, {"split_sizes", List{4, 3}}};
     if (is_option(rule, "rank")) options.update({{"rank", 2}, {"scale_parameter", false}});
     Trainee stack(options, {{2, 4, 7}});
@@ -153,7 +167,9 @@ TEST_F(MatrixRules, AStepThatRunsOutOfMemoryAtAnyAllocationChangesNothing) {
   const Options rules[] = {
       {{"rule", "muon"}},
       {{"rule", "normuon"}, {"ns_dtype", "fp16"}},
+      {{"rule", "muon"}, {"row_equilibrate", true}, {"renormalize", true}, {"beta2", 0.9}},
       {{"rule", "dion"}},
+      {{"rule", "dion2"}, {"fraction", 0.6}},
       {{"rule", "shampoo"}, {"start_preconditioning_step", 2}, {"max_preconditioner_dim", 100}},
       {{"rule", "soap"}, {"precondition_frequency", 2}, {"normalize_grads", true}},
       {{"rule", "soap"}, {"precondition_frequency", 2}, {"max_precond_dim", 100}},

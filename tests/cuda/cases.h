@@ -54,6 +54,8 @@ inline const std::vector<Case>& matrix_cases() {
       {"muon", {{"rule", "muon"}}},
       {"normuon", {{"rule", "normuon"}}},
       {"dion", {{"rule", "dion"}, {"rank_fraction", 0.5}}},
+      {"dion2", {{"rule", "dion2"}}},
+      {"speedrun_muon", {{"rule", "muon"}, {"row_equilibrate", true}, {"renormalize", true}, {"beta2", 0.9}}},
       {"shampoo", {{"rule", "shampoo"}, {"precondition_frequency", 2}, {"max_preconditioner_dim", 32}}},
       {"galore_adamw", {{"rule", "galore_adamw"}, {"rank", 4}}},
       {"soap", {{"rule", "soap"}, {"precondition_frequency", 2}}},

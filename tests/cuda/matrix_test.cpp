@@ -30,6 +30,12 @@ class Queued final : public LinearAlgebra {
     on(out.device,
        [=, kept = std::vector(order.begin(), order.end())] { cpu().select(out, x, dimension, kept); });
   }
+  void take_largest_rows(const Array& out, const Array& positions, const Array& x) override {
+    on(out.device, [=] { cpu().take_largest_rows(out, positions, x); });
+  }
+  void put_rows(const Array& out, const Array& positions, const Array& x) override {
+    on(out.device, [=] { cpu().put_rows(out, positions, x); });
+  }
   void multiply(const Array& out, double keep, const Array& a, const Array& b, double take) override {
     on(out.device, [=] { cpu().multiply(out, keep, a, b, take); });
   }
@@ -107,8 +113,9 @@ class Matrices : public Emulated {
 };
 
 TEST_F(Matrices, ReplaysOfMuonAndNorMuonEqualEagerStepsAlsoAfterASkip) {
-  for (const char* rule : {"muon", "normuon"}) {
-    const Case c = {rule, {{"rule", rule}, {"capturable", true}}};
+  for (Case c : matrix_cases()) {
+    if (!std::string_view(c.name).ends_with("muon")) continue;
+    c.options["capturable"] = true;
     const std::vector<Shape> shapes = {{9, 9}, {12, 5}, {9, 9}};
     Training cpu(c, {shapes, {kCpu}});
     Training gpu(c, {shapes});

@@ -18,6 +18,7 @@ RULES = {
     "muon": {"ns_dtype": "fp32"},
     "normuon": {"ns_dtype": "fp32"},
     "dion": {"rank_fraction": 0.5},
+    "dion2": {"fraction": 0.5, "ns_dtype": "fp32"},
     "shampoo": {"precondition_frequency": 2, "max_preconditioner_dim": 8},
     "soap": {"precondition_frequency": 2},
     "galore_adamw": {"rank": 3, "update_proj_gap": 2},

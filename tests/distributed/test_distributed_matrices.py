@@ -43,7 +43,9 @@ def _follow_one_process(kinds, rules=RULES, device="cpu"):
                 if options:
                     assert many.metrics() == pytest.approx(one.metrics(), rel=1e-5, abs=1e-7)
                 owned = {"normuon": "variance_neuron", "dion": "momentum", "shampoo": "filtered_grad"}
-                key = {**owned, "soap": "exp_avg", "muon": None}.get(rule, "projector_right")
+                key = {**owned, "dion2": "momentum", "soap": "exp_avg", "muon": None}.get(
+                    rule, "projector_right"
+                )
                 assert key is None or holders[f"tall/{key}"] == 1
 
 

@@ -82,6 +82,50 @@ def normuon(w, g, s, t, lr, weight_decay, mu=0.95, muon_beta2=0.95, nesterov=Fal
     return (1 - lr * weight_decay) * w - lr * RATE_FACTORS[adjust_lr or "none"](*w.shape) * o
 
 
+def nanochat(
+    w,
+    g,
+    s,
+    t,
+    lr,
+    weight_decay,
+    momentum=0.95,
+    row_equilibrate=False,
+    renormalize=False,
+    beta2=None,
+    neuron_axis="longer",
+    cautious_wd=False,
+    adjust_weight_decay=False,
+):
+    """Muon with nanochat's iteration, and with those of its further stages that are asked for."""
+    rows, columns = w.shape
+    d = (1 - momentum) * g + momentum * _average(s, "momentum_buffer", momentum, g)
+    if row_equilibrate:
+        d = d * d.norm() / math.sqrt(rows) / d.norm(dim=1, keepdim=True).clamp(min=1e-6)
+    x = orthogonalised(d, POLAR_EXPRESS, 1.01 + 1e-6 / d.norm())
+    if renormalize:
+        x = x * math.sqrt(min(rows, columns)) / x.norm().clamp(min=1e-6)
+    if beta2 is not None:
+        squares = x.square().mean(1 if rows >= columns or neuron_axis == "rows" else 0, keepdim=True)
+        n = x / _average(s, "second_momentum_buffer", beta2, squares).clamp(min=1e-10).sqrt()
+        x = n * x.norm() / n.norm().clamp(min=1e-10)
+    k = RATE_FACTORS["original"](rows, columns)
+    decay = weight_decay * w * (x * w >= 0 if cautious_wd else 1)
+    return w - lr * (k * x + (k if adjust_weight_decay else 1) * decay)
+
+
+def dion2(w, g, s, t, lr, weight_decay, fraction=0.25, ef_decay=0.95, adjust_lr="spectral_norm"):
+    wide = torch.t if w.shape[0] > w.shape[1] else torch.clone
+    m = wide(s.get("momentum", 0) + g)
+    norms = m.abs().sum(1).tolist()
+    chosen = sorted(range(len(m)), key=lambda row: -norms[row])[: math.ceil(fraction * len(m))]
+    x = torch.zeros_like(m)
+    x[chosen] = orthogonalised(m[chosen], POLAR_EXPRESS, 1.02)
+    m[chosen] *= ef_decay
+    s["momentum"] = wide(m)
+    return (1 - lr * weight_decay) * w - lr * RATE_FACTORS[adjust_lr or "none"](*w.shape) * wide(x)
+
+
 def dion(w, g, s, t, lr, weight_decay, mu=0.95, epsilon=1e-8):
     """The first Q, and with it the rank, has to be in the state."""
     rows, columns = w.shape

@@ -36,6 +36,7 @@ RULES = {
         Rule("muon", {"ns_dtype": "fp32"}),
         Rule("normuon", {"ns_dtype": "fp32"}),
         Rule("dion", {"rank_fraction": 0.5}),
+        Rule("dion2", {"fraction": 0.5, "ns_dtype": "fp32"}),
         Rule("shampoo", _SHAMPOO),
         Rule("soap", {"precondition_frequency": 3}),
         Rule("galore_adamw", _GALORE),
@@ -43,7 +44,10 @@ RULES = {
         Rule("galore_adafactor", {**_GALORE, "relative_step": False, "scale_parameter": False, "beta1": 0.5}),
     )
 }
-every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+NANOCHAT_ITERATION = {"ns_coefficients": "polar_express", "ns_margin": 1.01, "eps": 1e-6, "ns_dtype": "fp32"}
+NANOCHAT_STAGES = {"row_equilibrate": True, "renormalize": True, "beta2": 0.9}
+NANOCHAT = Rule("muon", NANOCHAT_ITERATION | NANOCHAT_STAGES)
+every_rule = pytest.mark.parametrize("rule", [*RULES.values(), NANOCHAT], ids=[*RULES, "nanochat"])
 
 
 def noise(shape, *seeds):

@@ -3,7 +3,17 @@
 import matrix_formulas as formulas
 import pytest
 import torch
-from matrix_rules import RATES, error, gradient, noise, orthogonalise, parameters, run
+from matrix_rules import (
+    NANOCHAT_ITERATION,
+    NANOCHAT_STAGES,
+    RATES,
+    error,
+    gradient,
+    noise,
+    orthogonalise,
+    parameters,
+    run,
+)
 
 import schuss
 
@@ -50,6 +60,13 @@ def test_symmetric_products_in_bands_give_the_same(shape, device):
         ({"ns_coefficients": formulas.YOU[:2]}, formulas.YOU[:2] + formulas.YOU[1:2] * 3, 1),
         ({"ns_coefficients": "you", "ns_steps": 3}, formulas.YOU[:3], 1),
         ({"ns_coefficients": (1.5, -0.5, 0), "ns_steps": 12}, [(1.5, -0.5, 0)] * 12, 1),
+        ({"ns_coefficients": "quintic", "ns_margin": 1.5}, formulas.YOU, 1.5),
+        ({"ns_coefficients": "polar_express", "ns_margin": 1.01}, formulas.POLAR_EXPRESS, 1.01),
+        (
+            {"ns_coefficients": "deepseekv4", "ns_steps": 10},
+            formulas.JORDAN[:1] * 8 + [(2, -1.5, 0.5)] * 2,
+            1,
+        ),
         ({"ns_steps": 1}, formulas.JORDAN[:1], 1),
         ({"ns_steps": 0}, [], 1),
     ],
@@ -136,6 +153,71 @@ def test_normuon_follows_its_formula(shape, options, device):
     opt = schuss.NorMuon(parameters(device, [shape]), **RATES, **options, ns_dtype="fp32")
 
     assert_follows(opt, formulas.normuon, options, 6, 2e-5)
+
+
+@pytest.mark.parametrize("shape", [(9, 20), (20, 9), (9, 9)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"row_equilibrate": True},
+        {"renormalize": True},
+        {"beta2": 0.5},
+        {"beta2": 0.9, "neuron_axis": "rows"},
+        {**NANOCHAT_STAGES, "cautious_wd": True},
+    ],
+    ids=str,
+)
+def test_muon_follows_nanochats_formula(shape, options, device):
+    opt = schuss.Muon(parameters(device, [shape]), **RATES, **options, **NANOCHAT_ITERATION)
+
+    assert_follows(opt, formulas.nanochat, options, 6, 2e-5)
+
+
+@pytest.mark.parametrize("scale", [1, 2.0**-22])
+def test_nanochats_stages_leave_a_zero_row_alone_and_keep_their_floors(scale, device):
+    matrix = noise((12, 8), 1) * scale
+    matrix[3] = 0
+    found = orthogonalise(matrix, device, **NANOCHAT_ITERATION, **NANOCHAT_STAGES)
+    expected = formulas.nanochat(0 * matrix.double(), matrix.double(), {}, 1, 1, 0, 0, **NANOCHAT_STAGES)
+
+    assert not found[3].any()
+    assert error(found, -expected / 1.5**0.5) < 2e-5
+
+
+@pytest.mark.parametrize("shape", [(10, 24), (24, 10), (10, 10), (1, 7)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"fraction": 0.6, "ef_decay": 0.5, "adjust_lr": "rms_norm"},
+        {"fraction": 0.01, "ef_decay": 0.1, "adjust_lr": None},
+    ],
+    ids=str,
+)
+def test_dion2_follows_its_formula(shape, options, device):
+    opt = schuss.Dion2(parameters(device, [shape]), **RATES, **options, ns_dtype="fp32")
+
+    assert_follows(opt, formulas.dion2, options, 12, 2e-5)
+
+
+@pytest.mark.parametrize("shape", [(9, 20), (20, 9)], ids=str)
+def test_dion2_on_all_rows_is_muon_without_nesterov(shape, device):
+    (ours,), (muon,), (start,) = (parameters(device, [shape]) for _ in range(3))
+    run(schuss.Dion2([ours], **RATES, fraction=1, ns_dtype="fp32"), range(6))
+    like = {"nesterov": False, "adjust_lr_fn": "spectral_norm", "ns_coefficients": "polar_express"}
+    run(schuss.Muon([muon], **RATES, **like, momentum_sum=True, ns_dtype="fp32"), range(6))
+
+    assert error(ours, muon, start) < 2e-5
+
+
+def test_dion2_goes_by_the_l1_norm_and_takes_the_earlier_of_equal_rows(device):
+    p = torch.nn.Parameter(torch.zeros(40, 50, device=device))
+    p.grad = noise(p.shape, 1).sign().to(device)
+    p.grad[0] = 40 * torch.eye(50)[0]  # the largest in the L2 norm
+    p.grad[30] *= 2
+    schuss.Dion2([p], fraction=0.1).step()
+
+    assert p.any(1).nonzero().flatten().tolist() == [1, 2, 3, 30]
 
 
 @pytest.mark.parametrize("shape", [(10, 24), (24, 10), (10, 10)], ids=str)

@@ -22,6 +22,7 @@ OTHER_VALUES = {
     **{"use_bias_correction": False, "use_decoupled_weight_decay": False, "correct_bias": False},
     **{"shampoo_beta": 0.5, "max_precond_dim": 3, "merge_dims": True, "normalize_grads": True},
     **{"precondition_1d": True, "rank": 1, "update_proj_gap": 2, "scale": 1.0, "proj_type": "full"},
+    **{"fraction": 0.1, "ef_decay": 0.5},
     **{"clip_threshold": 0.1, "decay_rate": -0.1, "beta1": None, "scale_parameter": True},
 }
 _RELATIVE = {"lr": None, "relative_step": True}
@@ -29,6 +30,7 @@ _RELATIVE = {"lr": None, "relative_step": True}
 BESIDE = {
     **{(name, "transposed"): ({"num_heads": 2}, {"transposed": True}) for name in RULES},
     ("muon", "momentum_sum"): ({"eps": 5.0}, {"momentum_sum": True}),
+    ("dion2", "ns_coefficients"): ({}, {"ns_coefficients": "you"}),
     ("shampoo", "use_merge_dims"): ({"max_preconditioner_dim": 24}, {"use_merge_dims": False}),
     ("galore_adamw", "eps_before_correction"): ({"eps": 1.0}, {"eps_before_correction": False}),
     ("galore_adamw8bit", "eps_before_correction"): ({"eps": 1.0}, {"eps_before_correction": True}),
@@ -42,7 +44,7 @@ BESIDE = {
 }
 
 
-@every_rule
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_no_option_is_accepted_and_ignored(rule):
     @functools.cache
     def trained(options):
@@ -68,7 +70,7 @@ def test_no_option_is_accepted_and_ignored(rule):
         ("muon", {"ns_coefficients": []}, "'ns_coefficients'.*three numbers"),
         ("muon", {"ns_coefficients": [(1, 2, 3), (1, 2)]}, "'ns_coefficients'.*three numbers"),
         ("muon", {"ns_coefficients": (1, 2, float("nan"))}, "'ns_coefficients'"),
-        ("muon", {"ns_coefficients": "quintic"}, "'ns_coefficients'.*polar_express"),
+        ("muon", {"ns_coefficients": "cubic"}, "'ns_coefficients'.*polar_express"),
         ("muon", {"ns_dtype": "fp8"}, "'ns_dtype'.*fp16"),
         ("muon", {"split_sizes": [2, 3], "num_heads": 2}, "'split_sizes' and 'num_heads'"),
         ("muon", {"split_sizes": []}, "'split_sizes'"),
@@ -83,6 +85,14 @@ def test_no_option_is_accepted_and_ignored(rule):
         ("dion", {"rank_fraction": 0}, "'rank_fraction'"),
         ("dion", {"rank_fraction": 128}, "'rank_fraction'"),
         ("dion", {"rank_multiple_of": 0}, "'rank_multiple_of'"),
+        ("muon", {"beta2": 1}, "'beta2'"),
+        ("muon", {"neuron_axis": "rows"}, "'neuron_axis'.*Set 'beta2'"),
+        ("muon", {"ns_margin": 0.01}, "'ns_margin'"),
+        ("muon", {"ns_coefficients": "deepseekv4"}, "Set 'ns_steps' to 10"),
+        ("dion2", {"fraction": 0}, "'fraction'"),
+        ("dion2", {"fraction": 1.5}, "'fraction'"),
+        ("dion2", {"state_dtype": "bf16"}, "'state_dtype'.*fp32"),
+        ("dion2", {"capturable": True}, "CUDA graph"),
         ("dion", {"mu": 1.5}, "'mu'"),
         ("dion", {"state_dtype": "bf16"}, "'state_dtype'.*fp32"),
         ("shampoo", {"betas": (1, 0.9)}, "'betas'"),
@@ -209,7 +219,9 @@ def state_bytes(opt):
     [
         ("muon", {}, 40 * 130),
         ("normuon", {}, 40 * 130 + 40),
+        ("muon", {"beta2": 0.9}, 40 * 130 + 130),
         ("dion", {}, 40 * 130 + 40 * 20),
+        ("dion2", {}, 40 * 130),
         ("shampoo", {"max_preconditioner_dim": 130}, 2 * (40 * 130 + 40**2 + 130**2)),
         ("soap", {}, 2 * (40 * 130 + 40**2 + 130**2)),
         ("galore_adamw", {}, 40 * 3 + 2 * 3 * 130),

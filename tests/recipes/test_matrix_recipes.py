@@ -13,6 +13,7 @@ RULES = {
     "muon": {},
     "normuon": {},
     "dion": {"rank_fraction": 0.5},
+    "dion2": {},
     "shampoo": {"max_preconditioner_dim": 8},
     "soap": {},
     "galore_adamw": {"rank": 2},

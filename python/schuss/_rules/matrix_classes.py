@@ -16,7 +16,7 @@ Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 
 
 class Muon(Optimizer):
-    """torch.optim.Muon."""
+    """torch.optim.Muon. `row_equilibrate`, `renormalize` and `beta2` add the stages of nanochat's."""
 
     def __init__(
         self,
@@ -67,6 +67,23 @@ class Dion(Optimizer):
         **options: Any,
     ) -> None:
         self._setup(params, "dion", arguments(locals()))
+
+
+class Dion2(Optimizer):
+    """The dion package's Dion2. It chooses among all rows of a matrix, however that is sharded."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 0.01,
+        fraction: float = 0.25,
+        ef_decay: float = 0.95,
+        weight_decay: float = 0.01,
+        epsilon: float = 1e-8,
+        adjust_lr: str | None = "spectral_norm",
+        **options: Any,
+    ) -> None:
+        self._setup(params, "dion2", arguments(locals()))
 
 
 class Shampoo(Optimizer):
