@@ -267,7 +267,7 @@ class Trainer(transformers.Trainer):
         optimizer, scheduler = self._schuss, self.lr_scheduler
         if optimizer is None or scheduler is None:
             return super()._load_optimizer_and_scheduler(checkpoint)
-        peaks = [group.get("initial_lr") for group in optimizer.param_groups]
+        peaks = {p: group.get("initial_lr") for group in optimizer.param_groups for p in group["params"]}
         saved_groups: list[dict[str, Any]] = []
 
         def before_load(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -275,17 +275,19 @@ class Trainer(transformers.Trainer):
             return {**saved, "param_groups": list(map(self._as_resumed, saved_groups))}
 
         def load_scheduler(saved: dict[str, Any]) -> None:
-            for group, peak in zip(optimizer.param_groups, peaks, strict=False):
+            for group in optimizer.param_groups:
                 if self._has_own_rate:
                     group["initial_lr"] = group["lr"]
                     continue
+                peak = next((peaks[p] for p in group["params"] if p in peaks), None)
                 if peak is not None and "lr" in group.get("fixed_fields", ()):
                     group["initial_lr"] = peak
                 stock_trainer.go_on_with_schedule(group, saved_groups)
             scheduler.load_state_dict(stock_trainer.scheduler_for(optimizer.param_groups, saved))
 
         # Trainer finds and reads the files, first the optimizer's. A scheduler takes no hooks.
-        self.lr_scheduler = SimpleNamespace(load_state_dict=load_scheduler)
+        stand_in: Any = SimpleNamespace(load_state_dict=load_scheduler)
+        self.lr_scheduler = stand_in
         try:
             with optimizer.register_load_state_dict_pre_hook(before_load):
                 super()._load_optimizer_and_scheduler(checkpoint)

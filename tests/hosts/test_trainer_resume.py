@@ -48,11 +48,12 @@ def test_a_stock_run_goes_on_in_finer_groups_that_keep_their_own_rates(trainers)
     assert [logged(ours, f"optim/lr/{n}")[0] for n in range(3)] == pytest.approx([0.0075, 0.00375, 0.0075])
 
 
-def test_8_bit_state_goes_on_in_the_stock_trainer_and_exactly_in_ours(trainers):
+@pytest.mark.parametrize("decay", [{}, {"weight_decay": 0.2}], ids=["two groups", "one group"])
+def test_8_bit_state_goes_on_in_the_stock_trainer_and_exactly_in_ours(trainers, decay):
     def model():
         return gpt2(n_inner=256)
 
-    recipe = {"state_dtype": "int8"}
+    recipe = {"state_dtype": "int8", **decay}
     straight = trained(trainers.ours(recipe, model(), save_strategy="steps"))
     checkpoint = trainers.folder / "checkpoint-3"
     assert torch.uint8 in {entry.dtype for entry in snapshot(straight.optimizer).values()}
@@ -60,7 +61,7 @@ def test_8_bit_state_goes_on_in_the_stock_trainer_and_exactly_in_ours(trainers):
     resumed = trained(trainers.ours(recipe, model()), checkpoint)
     assert_same_bits(snapshot(resumed.optimizer), snapshot(straight.optimizer))
     assert_same_training(
-        trained(trainers.stock(None, model()), checkpoint), trained(trainers.ours({}, model()), checkpoint)
+        trained(trainers.stock(None, model()), checkpoint), trained(trainers.ours(decay, model()), checkpoint)
     )
 
 

@@ -19,7 +19,6 @@ _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momen
 
 
 def _options_of(rule: str) -> frozenset[str]:
-    """These tell rules apart, whichever of its names a rule goes by."""
     return frozenset(_engine.rule_defaults(rule).keys() - _engine.engine_defaults().keys())
 
 
@@ -56,7 +55,8 @@ def _is_of_another_rule(saved: Group, live: Group, rule: str, state: Mapping[Any
     takes an option that only another rule has, or a foreign option beside foreign state."""
     own, rules = _options_of(rule), _rules_by_option()
     name = saved.get("rule")
-    if isinstance(name, str) and name in _engine.rule_names() and _options_of(name) != own:
+    is_named = isinstance(name, str) and name in _engine.rule_names()
+    if is_named and _engine.rule_traits(str(name)).base != _engine.rule_traits(rule).base:
         return True
     foreign = {key for key in saved if rules[key] and key not in own and key not in live}
     if not foreign or any(rules[key] == 1 for key in own & saved.keys()):
