@@ -47,7 +47,7 @@ def _read(source: RecipeSource, steps: int) -> Recipe:
     try:
         return load_recipe(source)
     except ValueError as error:
-        if "total_steps" not in str(error) or steps < 1:
+        if getattr(error, "missing_key", None) != "total_steps" or steps < 1:
             raise
     return load_recipe(source, total_steps=steps)
 
@@ -56,7 +56,7 @@ def _unsaid(stated: dict[str, Any], args: transformers.TrainingArguments, steps:
     """The keywords that complete a recipe from Trainer's arguments."""
     defaults = _engine.rule_defaults(stated["rule"])
     taken: dict[str, Any] = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
-    if "adam" in stated["rule"]:
+    if _engine.rule_traits(stated["rule"]).adam:
         taken |= {"betas": [args.adam_beta1, args.adam_beta2], "eps": args.adam_epsilon}
     if defaults["lr"] is None and stated.get("relative_step"):
         del taken["lr"]
