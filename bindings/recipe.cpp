@@ -84,7 +84,8 @@ void bind_recipe(nb::module_& module) {
       .def_ro("projected", &RuleTraits::projected)
       .def_ro("operations", &RuleTraits::operations)
       .def_ro("elementwise", &RuleTraits::elementwise)
-      .def_ro("adam", &RuleTraits::adam);
+      .def_ro("adam", &RuleTraits::adam)
+      .def_ro("global_sums", &RuleTraits::global_sums);
   module.def("rule_traits", &rule_traits);
   nb::class_<Recipe>(module, "Recipe")
       .def("__init__", [](Recipe* self, nb::handle data,

@@ -56,6 +56,20 @@ RULES = [
     _rule("adafactor", schuss.Adafactor, formulas.adafactor, **_ABSOLUTE),
     _rule("adafactor", schuss.Adafactor, formulas.adafactor, "momentum", lr=None, beta1=0.9),
     _rule("torch.adafactor", schuss.Adafactor, formulas.adafactor, torch_form=True),
+    _rule("adagrad", schuss.Adagrad, formulas.adagrad, lr_decay=0.01, initial_accumulator_value=0.1),
+    _rule("rmsprop", schuss.RMSprop, formulas.rmsprop, lr=1e-3, momentum=0.9, centered=True),
+    _rule("nadam", schuss.NAdam, formulas.nadam, decoupled_weight_decay=True),
+    _rule("radam", schuss.RAdam, formulas.radam),
+    _rule("adamax", schuss.Adamax, formulas.adamax),
+    _rule("adadelta", schuss.Adadelta, formulas.adadelta, lr=1.0),
+    _rule("asgd", schuss.ASGD, formulas.asgd, lambd=0.1, t0=1),
+    _rule("rprop", schuss.Rprop, formulas.rprop, step_sizes=(1e-4, 0.05)),
+    _rule("ademamix", schuss.AdEMAMix, formulas.ademamix, t_alpha=5, t_beta3=50),
+    _rule("stableadamw", schuss.StableAdamW, formulas.stableadamw),
+    _rule(
+        "radamschedulefree", schuss.RAdamScheduleFree, formulas.radam_schedule_free, silent_sgd_phase=False
+    ),
+    _rule("prodigy", schuss.Prodigy, formulas.prodigy, lr=1.0, d0=0.01, d_coef=100.0, growth_rate=1.01),
 ]
 
 # The other names that configs use, each with the options that a rule above needs in order to be the same.

@@ -105,7 +105,8 @@ class Optimizer {
   void reduce();
   /// Reduces if that is still to do, then works out skip, clip factors, schedules and loss scale.
   void decide();
-  /// Sweep 2, over the parameters with these ids, after deciding if that is still to do.
+  /// Sweep 2, over the parameters with these ids, after deciding if that is still to do. The first call
+  /// also reads all parameters of a rule with RuleTraits::global_sums.
   void update(std::span<const std::size_t> ids);
   /// Runs every stage that is left, for every parameter that is left.
   void finish();

@@ -27,6 +27,7 @@ struct RuleTraits {
   std::vector<std::string_view> operations;  ///< What StepInputs::operation may be, beside "step".
   bool elementwise;                          ///< A step is all it does, and no element depends on another.
   bool adam;                                 ///< It is a form of Adam, with Adam's `betas` and `eps`.
+  bool global_sums;  ///< Its first `update` in a step reads all its weights and gradients.
 };
 RuleTraits rule_traits(std::string_view rule);
 

@@ -24,6 +24,7 @@ class RuleTraits:
     operations: list[str]
     elementwise: bool
     adam: bool
+    global_sums: bool
 
 class Traffic:
     def __init__(self, read: list[list[Tensor]], rewritten: list[list[Tensor]]) -> None: ...

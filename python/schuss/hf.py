@@ -41,6 +41,14 @@ _STOCK = "use transformers.Trainer with optimizer_cls_and_kwargs=(schuss.AdamW, 
 _CLIPPING = {"max_grad_norm", "max_grad_norm_ratio", "max_grad_value"}
 _UNDECAYED = "undecayed_by_trainer"
 
+_DEFAULT_OPTIMS = ("adamw_torch", "adamw_torch_fused")
+# The other values of `optim` that Trainer sets up as `_unsaid` does.
+_RULE_OF_OPTIM = {
+    **{name: name for name in ("sgd", "adafactor", "adagrad", "rmsprop", "ademamix")},
+    **{f"schedule_free_{name}": f"{name}schedulefree" for name in ("adamw", "radam", "sgd")},
+    "stable_adamw": "stableadamw",
+}
+
 
 def _read(source: RecipeSource, steps: int) -> Recipe:
     """The keyword `total_steps` replaces a horizon, so it only goes to a recipe that asks for one."""
@@ -57,7 +65,10 @@ def _unsaid(stated: dict[str, Any], args: transformers.TrainingArguments, steps:
     defaults = _engine.rule_defaults(stated["rule"])
     taken: dict[str, Any] = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
     if _engine.rule_traits(stated["rule"]).adam:
-        taken |= {"betas": [args.adam_beta1, args.adam_beta2], "eps": args.adam_epsilon}
+        taken |= {
+            "betas": [args.adam_beta1, args.adam_beta2, *defaults["betas"][2:]],
+            "eps": args.adam_epsilon,
+        }
     if defaults["lr"] is None and stated.get("relative_step"):
         del taken["lr"]
     elif defaults["lr"] is None:
@@ -107,7 +118,8 @@ class Trainer(transformers.Trainer):
     def __init__(self, *args: Any, recipe: RecipeSource | None = None, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
         self._check_arguments()
-        self._recipe = {} if recipe is None else recipe
+        self._optim_rule = _RULE_OF_OPTIM.get(self.args.optim)
+        self._recipe = {"rule": self._optim_rule or "adamw"} if recipe is None else recipe
         self._schuss: Optimizer | None = None  # `optimizer` is accelerate's wrapper around it
         self._has_own_rate = False
         self._loss: Tensor | float = 0.0  # summed over the micro-batches of the latest step
@@ -120,10 +132,10 @@ class Trainer(transformers.Trainer):
                 "schuss.hf.Trainer builds its optimizer from 'recipe'. Leave 'optimizers' and "
                 f"'optimizer_cls_and_kwargs' out, or {_STOCK}."
             )
-        if self.args.optim not in ("adamw_torch", "adamw_torch_fused") or self.args.optim_args:
+        if self.args.optim not in (*_DEFAULT_OPTIMS, *_RULE_OF_OPTIM) or self.args.optim_args:
             raise ValueError(
-                "'optim' and 'optim_args' choose among Trainer's own optimizers. Leave them out, and give "
-                "the rule and its options in 'recipe'."
+                f"'optim' may be one of {', '.join((*_DEFAULT_OPTIMS, *_RULE_OF_OPTIM))}, without "
+                "'optim_args'. Otherwise leave both out, and give the rule and its options in 'recipe'."
             )
         if self.is_deepspeed_enabled:
             raise ValueError(
@@ -147,6 +159,11 @@ class Trainer(transformers.Trainer):
     def _build(self, model: nn.Module) -> Optimizer:
         steps = self.state.max_steps or max(0, self.args.max_steps)
         stated = _read(self._recipe, steps).to_dict()
+        if self._optim_rule not in (None, stated["rule"]):
+            raise ValueError(
+                f"'optim' asks for the rule '{self._optim_rule}', but 'recipe' has '{stated['rule']}'. Leave "
+                "'optim' out, or name its rule in the recipe."
+            )
         recipe = Recipe(stated, **_unsaid(stated, self.args, steps))
         exemptions = {} if "weight_decay" in stated else self._exemptions_from_decay(model, recipe)
         optimizer = build(model, recipe, **exemptions)

@@ -9,6 +9,7 @@
 
 #include "cpu/streams.h"
 #include "decide/kernel_key.h"
+#include "rules/rules.h"
 
 namespace schuss::cpu {
 namespace {
@@ -165,11 +166,9 @@ class Int8Pass {
   }
 };
 
-template <class Rule>
-constexpr bool has_narrow_fields() {
-  const auto is_narrow = [](const rules::Field& field) { return field.kind <= rules::Field::kNonNegative; };
-  return is_narrow(Rule::kFields[0]) && is_narrow(Rule::kFields[std::size(Rule::kFields) > 1 ? 1 : 0]);
-}
+/// This loop is the slowest to compile, so the rules that seldom run with 8-bit state keep to the general
+/// ones.
+using Int8Rules = TypeList<rules::Sgd, rules::Adam, rules::Lion, rules::SophiaG>;
 
 /// Nothing, unless this is a plain update of fp32 weights from fp32 gradients, or of bf16 from bf16.
 template <class Rule, class Pass>
@@ -177,7 +176,7 @@ Int8Runner int8_runner(const KernelKey& key, const TensorStep& step) {
   using namespace formats;
   constexpr rules::Access kAccess = Pass::kAccess;
   if constexpr (kAccess.grad && has(kAccess.writes, 0) && has(kAccess.writes, 1) && !kAccess.line_factors &&
-                has_narrow_fields<Rule>()) {
+                Int8Rules::kContains<Rule>) {
     using Fp32Pass = Int8Pass<Rule, Pass, Fp32, Fp32>;
     constexpr u32 kUsed = (2U << Fp32Pass::kFields) - 1;
     if (key.reads != kUsed || key.writes != (kAccess.writes & kUsed) || key.summarise != 0 || key.sums > 0 ||

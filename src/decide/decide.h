@@ -17,7 +17,7 @@ SCHUSS_INLINE rules::Step rule_step(const Launch& l, const TensorRecord& t) {
   const GroupStep& group = l.group_steps[t.group];
   return {.count = i64(*t.step),
           .lr = group.lr,
-          .weight_decay = group.weight_decay,
+          .weight_decay = group.weight_decay * t.decay_factor,
           .elements = double(t.whole.elements()),
           .factored = t.line_state[0] != nullptr,
           .counters = l.counters[t.group].values,
@@ -34,6 +34,17 @@ SCHUSS_INLINE typename Rule::Options options_of(const Launch& l, i32 group) {
   set(Rule::momentum_of(options), l.group_steps[group].momentum);
   set(Rule::beta2_of(options), l.group_steps[group].beta2);
   return options;
+}
+
+SCHUSS_INLINE bool shares_counters(const Launch& l, i32 group) {
+  return l.step->global_group >= 0 && l.groups[group].rule == l.groups[l.step->global_group].rule;
+}
+
+/// Hands the counters of the first group with global sums to the others, among which one may be new.
+SCHUSS_INLINE void share_counters(const Launch& l) {
+  for (i32 i = l.step->global_group + 1; l.step->global_group >= 0 && i < l.group_count; ++i) {
+    if (shares_counters(l, i)) l.counters[i] = l.counters[l.step->global_group];
+  }
 }
 
 /// Adds up the tensors on this device. Squares of floats cannot overflow a double, so a sum is finite
@@ -190,7 +201,10 @@ SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
 template <class Team>
 SCHUSS_INLINE void decide(const Launch& l, Team& team) {
   if (!l.step->totalled) total(l, team);
-  if (team.rank == 0) judge(l);
+  if (team.rank == 0) {
+    judge(l);
+    share_counters(l);
+  }
   team.sync();
   if (l.step->kind != StepRecord::kNextPart) {
     for (i32 i = team.rank; i < l.group_count; i += team.size) decide_group(l, i);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "decide/decide.h"
+#include "decide/global_sums.h"
 #include "decide/modifier_stages.h"
 
 namespace schuss {
@@ -13,6 +14,8 @@ enum class Stage : u8 {
   kCombine,
   kTotal,
   kDecide,
+  kTotalRuleSums,
+  kAdvanceBySums,
   kSettle,
   kFoldMatrices,
   kSettleModifiers,
@@ -121,7 +124,8 @@ SCHUSS_INLINE void settle(const Launch& l, i64 number, Team& team) {
     for (int i = 0; i < rules::kMaxSums; ++i) {
       if ((l.columns >> (column::kRuleSums + i) & 1) != 0) sums[i] = l.sum(column::kRuleSums + i, t.id);
     }
-    Rule::settle(coefficients, options_of<Rule>(l, t.group), rule_step(l, t), l.pass, sums);
+    Rule::settle(coefficients, options_of<Rule>(l, t.group), rule_step(l, t), l.pass,
+                 Rule::kGlobalSums ? l.report->rule_sums.values : sums);
     step.coefficients.set(coefficients);
   });
 }
@@ -151,6 +155,10 @@ SCHUSS_INLINE void run_stage(Stage stage, const Launch& l, i64 number, Team& tea
       return total(l, team);
     case Stage::kDecide:
       return decide(l, team);
+    case Stage::kTotalRuleSums:
+      return total_rule_sums(l, team);
+    case Stage::kAdvanceBySums:
+      return advance_by_sums(l, team);
     case Stage::kSettle:
       return settle(l, number, team);
     case Stage::kFoldMatrices:

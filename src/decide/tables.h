@@ -92,6 +92,7 @@ struct TensorRecord {
   float *average, *average_started;  ///< Only under `ema_decay`.
   float* radii;                      ///< Only under `hyperball`: one for each of `dry_matrices`.
   i64 dry_matrices;                  ///< How many sets of sums a dry run gathers. 0 without one.
+  double decay_factor = 1;           ///< On its group's weight decay.
   Extents local, whole, first;
   i64 lines;  ///< Where its row sums, then column sums, start among all line sums; likewise its factors.
   i32 id, group;
@@ -233,6 +234,15 @@ struct Totals {
   }
 };
 
+/// What a rule with kGlobalSums has gathered on a device, or later on all devices and ranks.
+struct RuleSums {
+  double values[rules::kMaxSums];
+
+  SCHUSS_INLINE void add(const RuleSums& other) {
+    for (int i = 0; i < rules::kMaxSums; ++i) values[i] += other.values[i];
+  }
+};
+
 /// A skip that the host's loss scaler asks for gets no Notice.
 enum class Skip : u8 { kNone, kGradient, kLoss, kSpike, kScaler };
 
@@ -241,6 +251,7 @@ struct Report {
   Clock clock;
   double loss_scale;
   double squares, zeros, clipped, clippable;  ///< Added up over the parts of a step.
+  RuleSums rule_sums;
   Skip skip;
 };
 
@@ -278,6 +289,7 @@ struct StepRecord {
   bool totalled = false;  ///< Report::totals is filled in already.
   bool has_loss = false;
   bool needs_grad = true;
+  i32 global_group = -1;  ///< The first group whose rule has kGlobalSums, if any.
   double skip_sigma = kUnset;
   i64 skip_window = 0;
   i64 tokens = 0;

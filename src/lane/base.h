@@ -49,9 +49,16 @@ SCHUSS_INLINE constexpr int count_bits(u32 mask) {
   return count;
 }
 
+template <class A, class B>
+constexpr bool kIsSame = false;
+template <class A>
+constexpr bool kIsSame<A, A> = true;
+
 template <class... Items>
 struct TypeList {
   static constexpr int kSize = sizeof...(Items);
+  template <class T>
+  static constexpr bool kContains = (kIsSame<T, Items> || ...);
 
   /// Calls `visit(Item{}, position)` for each type.
   template <class Visit>

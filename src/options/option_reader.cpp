@@ -1,5 +1,7 @@
 #include "options/option_reader.h"
 
+#include <cmath>
+
 namespace schuss {
 namespace {
 
@@ -52,15 +54,22 @@ void OptionReader::optional(std::string_view key, double& value, Range range) {
   keep(key, value == kUnset ? Value() : Value(value));
 }
 
-void OptionReader::pair(std::string_view key, double (&values)[2], rules::Bound bound) {
+void OptionReader::limit(std::string_view key, double& value) {
+  if (const Value* given = find(key))
+    value = *given == Value(HUGE_VAL) ? kHuge : read_number(key, *given, {.low = 1});
+  keep(key, value == kHuge ? HUGE_VAL : value);
+}
+
+void OptionReader::numbers(std::string_view key, std::span<double> values, rules::Bound bound) {
   if (const Value* given = find(key)) {
     const auto* list = given->get_if<List>();
-    if (list == nullptr || list->size() != 2) {
-      throw Error("'" + std::string(key) + "' must be a list of two numbers, but is " + given->repr() + ".");
+    if (list == nullptr || list->size() != values.size()) {
+      throw Error("'" + std::string(key) + "' must be a list of " + (values.size() == 2 ? "two" : "three") +
+                  " numbers, but is " + given->repr() + ".");
     }
-    for (int i = 0; i < 2; ++i) values[i] = read_number(key, (*list)[i], range_of(bound));
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = read_number(key, (*list)[i], range_of(bound));
   }
-  if (record_ != nullptr) keep(key, List{values[0], values[1]});
+  if (record_ != nullptr) keep(key, List(values.begin(), values.end()));
 }
 
 void OptionReader::count(std::string_view key, i64& value, Range range) {

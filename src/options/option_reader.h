@@ -27,7 +27,11 @@ class OptionReader {
   void optional(std::string_view key, double& value, rules::Bound bound);
   void number(std::string_view key, double& value, Range range);
   void optional(std::string_view key, double& value, Range range);
-  void pair(std::string_view key, double (&values)[2], rules::Bound bound);
+  /// A factor of at least 1, or infinity, which is kHuge.
+  void limit(std::string_view key, double& value);
+  /// A list of two or of three.
+  void numbers(std::string_view key, std::span<double> values, rules::Bound bound);
+  void pair(std::string_view key, double (&values)[2], rules::Bound bound) { numbers(key, values, bound); }
   void count(std::string_view key, i64& value, Range range = {.low = 0});
   void flag(std::string_view key, bool& value);
 

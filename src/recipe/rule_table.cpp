@@ -35,11 +35,12 @@ RuleInfo describe_rule(int id) {
       .scalars = until_null(Rule::kScalars),
       .lines = until_null(Rule::kLines),
       .metric_name = Rule::kMetric,
-      .is_adam = std::is_same_v<Rule, rules::Adam> || std::is_same_v<Rule, rules::ScheduleFree<true>>,
+      .is_adam = rules::Adams::kContains<Rule>,
       .excuse = [](const RuleOptions& o, int pass) { return Rule::excuse(o.get<Own>(), pass); },
       .sets_rate = [](const RuleOptions& o) { return Rule::sets_rate(o.get<Own>()); },
       .unused = [](const RuleOptions& o, bool factored) { return Rule::unused(o.get<Own>(), factored); },
       .metric = Rule::metric,
+      .global_sums = Rule::kGlobalSums,
       .tracks_weight = Rule::kTracksWeight,
       .decays_by_keep = [](const RuleOptions& o) { return Rule::decays_by_keep(o.get<Own>()); },
       .set_scheduled = set_scheduled<Rule>};
@@ -116,7 +117,8 @@ RuleTraits rule_traits(std::string_view name) {
   RuleTraits traits = {.base = rule.name,
                        .projected = projects ? rule.matrix->inner : "",
                        .elementwise = rule.passes.size() == 1,
-                       .adam = projects ? rule_traits(rule.matrix->inner).adam : rule.is_adam};
+                       .adam = projects ? rule_traits(rule.matrix->inner).adam : rule.is_adam,
+                       .global_sums = rule.global_sums};
   for (const rules::Access& pass : rule.passes) {
     if (pass.operation != std::string_view("step")) traits.operations.emplace_back(pass.operation);
   }
@@ -125,6 +127,15 @@ RuleTraits rule_traits(std::string_view name) {
 
 const NamedRule& find_rule(const Value& name) {
   static const std::vector<std::string_view> names = rule_names();
+  constexpr std::pair<const char*, const char*> kRefused[] = {
+      {"LBFGS", "evaluates the loss many times in a step"}, {"SparseAdam", "takes sparse gradients"}};
+  for (const auto& [refused, why] : kRefused) {
+    if (const auto* text = name.get_if<std::string>();
+        text == nullptr || lowercase(*text) != lowercase(refused))
+      continue;
+    throw Error(std::string("schuss has no ") + refused + ", which " + why + ". Use torch.optim." + refused +
+                ".");
+  }
   return named_rules()[read_choice("rule", name, names)];
 }
 

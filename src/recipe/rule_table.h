@@ -31,6 +31,7 @@ struct RuleInfo {
   bool (*sets_rate)(const RuleOptions&);
   u32 (*unused)(const RuleOptions&, bool factored);
   double (*metric)(const double* sums);
+  bool global_sums;
   bool tracks_weight;
   bool (*decays_by_keep)(const RuleOptions&);
   /// Sets the option that a schedule drives, and returns whether there is one.

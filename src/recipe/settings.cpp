@@ -15,6 +15,9 @@ using rules::Bound;
 constexpr std::string_view kSharedKeys[] = {"skip_nonfinite", "skip_sigma",    "skip_window",
                                             "loss_scale",     "metrics_every", "capturable"};
 
+/// Those of Prodigy's options from which the estimate that its groups share is made.
+constexpr std::string_view kEstimateKeys[] = {"d0", "d_coef", "growth_rate", "beta3"};
+
 /// Options of other optimizers that change the arithmetic, and that no rule here has.
 constexpr std::string_view kUnsupported[] = {"selective_updates", "differentiable", "wd_after_momentum",
                                              "inner_momentum"};
@@ -235,10 +238,12 @@ Settings::Settings(const Options& options, Dict* values)
   if (record.max_grad_norm_ratio != kUnset && record.grad_norm_beta == kUnset) {
     record.grad_norm_beta = default_norm_beta(options, *named);
   }
-  for (const std::string_view key : kSharedKeys) {
+  const auto share = [&](std::string_view key) {
     const Value* value = option.find(key);
     if (value != nullptr && !value->is_none()) shared[key] = *value;
-  }
+  };
+  std::ranges::for_each(kSharedKeys, share);
+  if (rule->global_sums) std::ranges::for_each(kEstimateKeys, share);
 }
 
 SharedSettings shared_settings(std::span<const Settings* const> groups) {

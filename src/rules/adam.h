@@ -69,7 +69,7 @@ struct Adam : Rule {
     template <class V>
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
       V &m = e.state[0], &v = e.state[1], &largest_v = e.state[2];
-      const V g = c.l2 != 0 ? e.grad + c.l2 * e.weight : e.grad;
+      const V g = grad_with_l2(e, c.l2);
       m = c.first(m, g);
       v = c.second(v, g * g);
       if (c.amsgrad) largest_v = lane::max(largest_v, v);

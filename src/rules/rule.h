@@ -72,6 +72,12 @@ SCHUSS_INLINE V new_weight(const Element<V>& e) {
   return e.keep * e.weight - e.change;
 }
 
+/// The gradient with L2 weight decay added.
+template <class V>
+SCHUSS_INLINE V grad_with_l2(const Element<V>& e, float weight_decay) {
+  return weight_decay != 0 ? e.grad + weight_decay * e.weight : e.grad;
+}
+
 /// One tensor's step, after schedules.
 struct Step {
   i64 count;  ///< Updates of this tensor, this one included.
@@ -118,6 +124,9 @@ struct Rule {
 
   /// Its state follows the weight that it computes, so no modifier may change that.
   static constexpr bool kTracksWeight = false;
+  /// The sums of the first of its two passes are added up over all its tensors, on all ranks. They go to
+  /// `advance_by_sums(options, sums, counters)` once, and then to `settle`. Its groups share their counters.
+  static constexpr bool kGlobalSums = false;
 
   /// Whether its decay of the weight is in Element::keep.
   static bool decays_by_keep(const auto& /*options*/) { return false; }

@@ -35,6 +35,10 @@ struct ScheduleFree : Rule {
         option.number("momentum", betas[0], Bound::kInsideOne);
       }
       option.count("warmup_steps", warmup_steps);
+      describe_average(option);
+    }
+
+    void describe_average(auto& option) {
       option.number("r", r, Bound::kAny);
       option.number("weight_lr_power", weight_lr_power, Bound::kNonNegative);
       option.flag("train_mode", train_mode);

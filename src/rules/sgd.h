@@ -51,7 +51,7 @@ struct Sgd : Rule {
 
     template <class V>
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
-      V direction = c.l2 != 0 ? e.grad + c.l2 * e.weight : e.grad;
+      V direction = grad_with_l2(e, c.l2);
       if (c.momentum != 0) {
         V& buffer = e.state[0];
         buffer = c.momentum * buffer + c.take * direction;

@@ -1,8 +1,14 @@
 #include "step/active_step.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace schuss {
+namespace {
+
+bool has_global_sums(const BoundParameter* p) { return p->kind.rule->global_sums; }
+
+}  // namespace
 
 ActiveStep::ActiveStep(Persistent& optimizer, std::span<const Group> groups,
                        std::span<const Parameter> parameters, const StepInputs& inputs)
@@ -224,23 +230,50 @@ void ActiveStep::decide() {
   optimizer_.last.record(step_, queues_, optimizer_.groups, parameters_, ids_);
 }
 
-void ActiveStep::run_sweeps(const BoundParameters& parameters, std::size_t left) {
-  if (left == 1) run_sweeps(parameters, kDryRun);
+std::vector<ActiveStep::Batch> ActiveStep::sweep(const BoundParameters& parameters, std::size_t left) {
   std::vector<Batch> batches = batches_of(parameters, left);
   for (Batch& batch : batches) batch.listed = batch.queue->sweep(batch.key, batch.jobs, batch.line_sums);
   combine_shards(batches);
+  return batches;
+}
+
+void ActiveStep::settle(const std::vector<Batch>& batches, Stage stage) {
   for (const Batch& batch : batches) {
-    if (left == 1 || (batch.key.sums == 0 && !batch.line_sums)) continue;
-    Launch& launch =
-        batch.queue->stage(left == kDryRun ? Stage::kSettleModifiers : Stage::kSettle, batch.listed);
+    if (batch.key.sums == 0 && !batch.line_sums) continue;
+    Launch& launch = batch.queue->stage(stage, batch.listed);
     launch.pass = batch.key.pass;
     launch.columns = batch.columns;
     launch.line_sums = batch.line_sums;
   }
 }
 
+void ActiveStep::run_sweeps(const BoundParameters& parameters, std::size_t left) {
+  if (left == 1) settle(sweep(parameters, kDryRun), Stage::kSettleModifiers);
+  const std::vector<Batch> batches = sweep(parameters, left);
+  if (left > 1) settle(batches, Stage::kSettle);
+}
+
+void ActiveStep::run_global_pass() {
+  BoundParameters own = parameters_;
+  std::erase_if(own, std::not_fn(has_global_sums));
+  const std::vector<Batch> batches = sweep(own, 2);
+  for (DeviceQueue* queue : queues_)
+    queue->stage(Stage::kTotalRuleSums).columns = batches.empty() ? 0 : batches[0].columns;
+  if (norm_group_ != nullptr) queues_[0]->gather_rule_sums(*norm_group_);
+  if (queues_.size() > 1) {
+    submit();
+    RuleSums all = {};
+    for (DeviceQueue* queue : queues_) all.add(queue->rule_sums());
+    for (DeviceQueue* queue : queues_) queue->set_rule_sums(all);
+  }
+  for (DeviceQueue* queue : queues_)
+    queue->stage(Stage::kAdvanceBySums).ranks = norm_group_ != nullptr ? norm_group_->size() : 0;
+  settle(batches, Stage::kSettle);
+}
+
 void ActiveStep::update(Ids ids) {
   decide();
+  if (!std::exchange(has_updated_, true) && step_.global_group >= 0) run_global_pass();
   BoundParameters later = take(ids, &BoundParameter::updated);
   for (int wave = 0; !later.empty(); ++wave) {
     BoundParameters pointwise;
@@ -254,8 +287,11 @@ void ActiveStep::update(Ids ids) {
       run_sweeps(round, left);
       submit();
     });
+    BoundParameters without_global = passes > 1 ? pointwise : BoundParameters();
+    std::erase_if(without_global, has_global_sums);
     // Rules with fewer passes start later, so that all of them finish, and gather their metrics, together.
-    for (std::size_t left = passes; left > 0; --left) run_sweeps(pointwise, left);
+    for (std::size_t left = passes; left > 1; --left) run_sweeps(without_global, left);
+    run_sweeps(pointwise, 1);
   }
 }
 

@@ -59,12 +59,17 @@ class ActiveStep {
   static constexpr std::size_t kMeasure = 0, kDryRun = SIZE_MAX;
   static std::vector<Batch> batches_of(const BoundParameters& parameters, std::size_t left);
   void combine_shards(const std::vector<Batch>& batches);
+  std::vector<Batch> sweep(const BoundParameters& parameters, std::size_t left);
+  static void settle(const std::vector<Batch>& batches, Stage stage);
   void run_sweeps(const BoundParameters& parameters, std::size_t left);
+  /// The first pass of a rule with global sums, over all its tensors at once.
+  void run_global_pass();
 
   Persistent& optimizer_;
   enum class Next : u8 { kReduce, kDecide, kUpdate } next_ = Next::kReduce;
   StepRecord step_;
   int pass_ = 0;
+  bool has_updated_ = false;
   std::size_t ids_;
   BoundParameters parameters_;
   std::vector<DeviceQueue*> queues_;

@@ -176,6 +176,11 @@ void DeviceQueue::gather_totals(Collective& ranks) {
   gather(ranks, &workspace().report()->totals, sizeof(Totals) / sizeof(double));
 }
 
+void DeviceQueue::gather_rule_sums(Collective& ranks) {
+  static_assert(sizeof(RuleSums) <= sizeof(Totals), "allocate() makes room for the totals");
+  gather(ranks, &workspace().report()->rule_sums, rules::kMaxSums);
+}
+
 DeviceQueue::Sections DeviceQueue::sections() const {
   return {bytes_of(&tables_.step, 1), bytes_of(tables_.groups), bytes_of(tables_.schedules),
           bytes_of(grads_),           bytes_of(records_),       bytes_of(jobs_)};
@@ -264,6 +269,16 @@ Totals DeviceQueue::totals() {
 
 void DeviceQueue::set_totals(const Totals& totals) {
   backend_->upload(&workspace().report()->totals, &totals, sizeof totals);
+}
+
+RuleSums DeviceQueue::rule_sums() {
+  RuleSums sums;
+  backend_->download(&sums, &workspace().report()->rule_sums, sizeof sums);
+  return sums;
+}
+
+void DeviceQueue::set_rule_sums(const RuleSums& sums) {
+  backend_->upload(&workspace().report()->rule_sums, &sums, sizeof sums);
 }
 
 std::vector<TensorStep> DeviceQueue::tensor_steps() {

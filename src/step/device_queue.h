@@ -76,10 +76,14 @@ class DeviceQueue {
   void gather_sums(Collective& ranks, u32 columns, bool line_sums);
   /// Gathers the totals, for kDecide to read.
   void gather_totals(Collective& ranks);
+  /// Gathers the rule's global sums, for kAdvanceBySums to read.
+  void gather_rule_sums(Collective& ranks);
   void submit();
 
   [[nodiscard]] Totals totals();
   void set_totals(const Totals& totals);
+  [[nodiscard]] RuleSums rule_sums();
+  void set_rule_sums(const RuleSums& sums);
   [[nodiscard]] Results results();
   [[nodiscard]] std::vector<TensorStep> tensor_steps();
   [[nodiscard]] TensorStep* tensor_steps_on_device() const { return workspaces_[0].tensor_steps(); }

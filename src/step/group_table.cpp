@@ -86,6 +86,15 @@ StepOutline GroupTable::outline(const StepInputs& inputs, i64 attempts) const {
                        : "With 'in_backward', give the schedule 'tokens_per_step'."));
     }
   }
+  const auto global = std::ranges::find_if(settings_, [](const Settings* s) { return s->rule->global_sums; });
+  if (is_step && global != settings_.end()) {
+    if (inputs.part != StepInputs::whole) {
+      throw Error("the rule '" + std::string((*global)->named->name) +
+                  "' needs every gradient before the first update, so it cannot go with 'in_backward'. Leave "
+                  "that out.");
+    }
+    outline.record.global_group = i32(global - settings_.begin());
+  }
   const bool spikes = shared_.skip_sigma != kUnset;
   if (inputs.part != StepInputs::whole && (by_global_norm || spikes || shared_.loss_scale.dynamic)) {
     throw Error(

@@ -53,6 +53,7 @@ void LastStep::record(const StepRecord& step, const std::vector<DeviceQueue*>& q
   queues_ = queues;
   step_ = step;
   ids_ = ids;
+  if (step.global_group >= 0) global_counter_ = groups[step.global_group].rule->counters[0];
   scales_loss_ = groups.shared().scales_loss;
   if (!step.metrics) return;
   for (const BoundParameter* p : parameters) {
@@ -98,6 +99,8 @@ Metrics LastStep::metrics(const ParameterTable& table) const {
   if (step_.measured) out.emplace_back("total_grad_norm", total_norm(report));
   if (clips_) out.emplace_back("clipping_rate", clippable > 0 ? clipped / clippable : 0);
   if (scales_loss_) out.emplace_back("loss_scale", report.loss_scale);
+  if (step_.global_group >= 0)
+    out.emplace_back(global_counter_, queues_[0]->run_values().counters[step_.global_group].values[0]);
   if (step_.metrics) out.emplace_back("num_zeros_in_grad", report.zeros);
 
   std::map<const RuleInfo*, std::array<double, rules::kMaxSums>> rule_sums;

@@ -29,6 +29,7 @@ class LastStep {
   };
 
   StepRecord step_;
+  const char* global_counter_ = nullptr;  ///< The name of the first that groups share, which is a metric.
   std::vector<DeviceQueue*> queues_;
   std::size_t ids_ = 0;
   bool clips_ = false, scales_loss_ = false;

@@ -14,6 +14,12 @@ constexpr std::pair<const char*, i64 Clock::*> kClock[] = {{"updates", &Clock::u
 constexpr std::pair<const char*, History Progress::*> kHistories[] = {{"losses", &Progress::losses},
                                                                       {"norms", &Progress::norms}};
 
+Range range_of_counter(std::string_view key) {
+  if (key == "d_numerator") return {};
+  if (key == "lr_max") return {.low = -1};  // where the package schedulefree starts it
+  return key == "scheduled_lr" ? kScheduledRange : Range{.low = 0};
+}
+
 bool uses_clock(const Settings* group) {
   return group->record.max_grad_norm_ratio != kUnset ||
          std::ranges::any_of(group->schedules, [](const auto& nodes) { return !nodes.empty(); });
@@ -116,7 +122,7 @@ void RunState::restore(const GroupTable& groups, const Dict& saved) {
     Fields own(name, value);
     double* counter = run.counters[group].values;
     for (const std::string_view key : groups[group++].rule->counters)
-      *counter++ = own.number(key, key == "scheduled_lr" ? kScheduledRange : Range{.low = 0}).value_or(0);
+      *counter++ = own.number(key, range_of_counter(key)).value_or(0);
     return value;
   });
 

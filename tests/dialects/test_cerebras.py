@@ -159,6 +159,29 @@ def test_base_widths_imply_mup_factors_and_stated_ones_replace_them():
         factors(decoder_kernel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("name", "stated", "expected"),
+    [
+        ("Adadelta", {"rho": 0.5}, {"rho": 0.5, "eps": 1e-6}),
+        ("Adagrad", {"lr_decay": 0.1}, {"lr_decay": 0.1, "eps": 1e-6}),
+        ("Adamax", {"betas": [0.5, 0.9]}, {"betas": [0.5, 0.9], "eps": 1e-6}),
+        ("ASGD", {"t0": 10}, {"t0": 10, "lambd": 1e-4}),
+        ("RAdam", {"weight_decay": 0.1}, {"decoupled_weight_decay": False, "eps": 1e-6}),
+        ("RMSprop", {"centered": True}, {"centered": True, "eps": 1e-8}),
+        ("Rprop", {"etas": [0.1, 2]}, {"etas": [0.1, 2], "step_sizes": [1e-6, 50]}),
+    ],
+)
+def test_the_optimizers_that_are_torchs_have_cerebras_defaults(name, stated, expected):
+    recipe = schuss.load_recipe(v2(stated, name=name)).to_dict()
+
+    assert {key: recipe[key] for key in ("rule", *expected)} == {"rule": name.lower(), **expected}
+
+
+def test_nadam_is_torchs_with_a_warning():
+    with pytest.warns(UserWarning, match="torch's NAdam"):
+        assert schuss.load_recipe(v2(name="NAdam")).to_dict()["rule"] == "nadam"
+
+
 def test_a_key_that_cerebras_ignores_is_a_warning():
     with pytest.warns(UserWarning, match="AdamW.disable_lr_steps_reset' has no effect"):
         schuss.load_recipe(v2({"disable_lr_steps_reset": True}))
@@ -167,7 +190,7 @@ def test_a_key_that_cerebras_ignores_is_a_warning():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (v2(name="RMSprop"), "RMSprop"),
+        (v2(name="Lamb"), "Cerebras' Lamb"),
         (v2(name="AdamWW"), "Did you mean 'AdamW'"),
         (v2({"weight_decya": 0.1}), "Did you mean 'weight_decay'"),
         (v2({"adjust_learning_rate": {"decoder_kernal": 2}}), "Did you mean 'decoder_kernel'"),

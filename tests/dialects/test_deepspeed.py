@@ -90,6 +90,30 @@ def test_options_mean_what_they_do_in_deepspeed(config, expected):
     assert {key: recipe.get(key) for key in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("Adadelta", {"rho": 0.5}),
+        ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1}),
+        ("Adamax", {"betas": [0.5, 0.9]}),
+        ("ASGD", {"lambd": 0.5}),
+        ("NAdam", {"weight_decay": 0.5, "decoupled_weight_decay": True}),
+        ("RAdam", {"lr": 0.1}),
+        ("RMSprop", {"centered": True, "momentum": 0.5}),
+        ("Rprop", {"etas": [0.1, 2]}),
+    ],
+)
+def test_a_class_of_torch_gets_the_params_as_in_deepspeed(name, params):
+    ours, theirs = (torch.nn.Parameter(torch.linspace(-1, 1, 9)) for _ in range(2))
+    built = schuss.build([("weight", ours)], config_with(name, params, gradient_clipping=0))
+    for opt, p in ((built, ours), (getattr(torch.optim, name)([theirs], **params), theirs)):
+        for step in range(3):
+            p.grad = torch.arange(step, step + 9.0).sin()
+            opt.step()
+
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_everything_decays():
     assert set(option_by_name(SAMPLES["deepspeed"], "weight_decay").values()) == {0.1}
 
@@ -136,6 +160,7 @@ def test_a_config_without_an_optimizer_takes_the_programs():
     ("config", "cause"),
     [
         (config_with("OneBitAdam"), "OneBitAdam"),
+        (config_with("LBFGS"), "LBFGS"),
         (config_with(amp={"enabled": True}), "'amp'"),
         (config_with(zero_optimization={"stage": 2, "zenflow": {}}), "zenflow"),
         (config_with(params={"max_grad_norm": 1}), "max_grad_norm.*gradient_clipping"),

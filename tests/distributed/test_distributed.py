@@ -33,12 +33,14 @@ ELEMENTWISE = [
     {"rule": "lion", "state_dtype": "bf16", "dtype": torch.bfloat16, "master": "stochastic"},
     {"rule": "sgd", "momentum": 0.9, "dtype": torch.float16},
     {"rule": "adam", "amsgrad": True, "weight_decay": 0.1},
+    {"rule": "nadam"},
 ]
 WHOLE_TENSOR = [
     {"rule": "adamw", "max_grad_norm": 1.0, "metrics_every": 1},
     {"rule": "adamw", "max_grad_norm_ratio": 1.1},
     {"rule": "lamb", "weight_decay": 0.1},
     {"rule": "adafactor", "relative_step": False, "beta1": 0.9},
+    {"rule": "prodigy", "lr": 1.0, "d0": 1e-3, "d_coef": 10.0},
 ]
 
 
@@ -307,6 +309,21 @@ def _count_like_megatron():
     assert norm(mixture(False, False), pairs, expert_parallel=pairs) == pytest.approx(13)
     with pytest.raises(ValueError, match="parameter 1 differs between the ranks"):
         norm(mixture(True, True), pairs, expert_parallel=pairs)
+
+    # Prodigy's sums count each tensor once too: a slice on each rank, and a duplicate.
+    def estimate(numbers, group=None):
+        params = [_marked(1 + number, tensor_model_parallel=number < 4) for number in numbers]
+        opt = schuss.Prodigy(params)
+        if group:
+            opt.share_norm(group, tensor_parallel=group)
+        for step in range(6):
+            for number, p in zip(numbers, params, strict=True):
+                p.grad *= -1 if number == step else 1
+            opt.step()
+        return opt.metrics()["d"]
+
+    assert estimate([rank, 9], dist.group.WORLD) == pytest.approx(estimate([0, 1, 2, 3, 9]), rel=1e-12)
+    assert estimate([rank, 9]) != pytest.approx(estimate([0, 1, 2, 3, 9]), rel=1e-3)
 
 
 def test_duplicates_shared_embeddings_and_experts_count_once():

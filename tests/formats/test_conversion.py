@@ -50,8 +50,11 @@ def test_any_state_format_loads_into_any_other(saved, wanted, device):
     assert layouts[0] == layouts[1]
 
 
-# LAMB stores its moments, and so rounds them, before a second pass uses them.
-@pytest.mark.parametrize("rule", [rule for rule in RULES if rule.name != "lamb"], ids=str)
+# These store their moments, and so round them, before a second pass uses them.
+TWO_PASSES = ("lamb", "stableadamw", "prodigy")
+
+
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule.name not in TWO_PASSES], ids=str)
 def test_a_rule_takes_the_same_step_from_int8_state_and_from_its_plain_export(rule, device):
     narrow = run(rule.make(parameters(device, SHAPES), state_dtype="int8"), range(3))
     wide = twin(narrow, rule.make)

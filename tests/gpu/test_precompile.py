@@ -37,6 +37,12 @@ OTHERS = [
     ({"rule": "adamwschedulefree"}, "float32"),
     ({"rule": "sgdschedulefree"}, "float32"),
     ({"rule": "adafactor"}, "float32"),
+    ({"rule": "rmsprop", "centered": True, "momentum": 0.9}, "float32"),
+    *(
+        ({"rule": rule}, "float32")
+        for rule in ("adagrad", "nadam", "radam", "adamax", "adadelta", "asgd", "rprop")
+    ),
+    *(({"rule": rule}, "float32") for rule in ("ademamix", "stableadamw", "radamschedulefree", "prodigy")),
 ]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from functools import partial
 from unittest import mock
 
@@ -63,6 +64,23 @@ def test_adafactor_is_set_up_as_the_stock_trainer_does_it(trainers):
     for trainer in (ours, stock):
         trainer.model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)  # its noise would be scaled up
     assert_same_training(trained(ours), trained(stock))
+
+
+@pytest.mark.parametrize(
+    "optim", ["sgd", "adagrad", "rmsprop", "ademamix", "stable_adamw", "schedule_free_radam"]
+)
+def test_optim_chooses_the_rule_as_in_the_stock_trainer(trainers, optim, monkeypatch):
+    package = {"ademamix": "bitsandbytes", "stable_adamw": "optimi", "schedule_free_radam": "schedulefree"}
+    with monkeypatch.context() as patch:
+        if optim == "stable_adamw":  # whose import fails with triton and no GPU
+            patch.setitem(sys.modules, "triton", None)
+        pytest.importorskip(package.get(optim, "torch"))
+    ours, stock = (
+        make(optim=optim, lr_scheduler_type="constant") for make in (trainers.ours, trainers.stock)
+    )
+    for trainer in (ours, stock):
+        trainer.model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)  # its noise would be scaled up
+    assert_same_training(trained(ours), trained(stock), ("loss",))
 
 
 @pytest.mark.parametrize("limit", [0.5, 0])
@@ -257,6 +275,7 @@ def test_lora_gets_state_only_for_its_adapters_and_resumes_exactly(trainers):
     ("recipe", "arguments", "message"),
     [
         ({}, {"optim": "sgd"}, r"'optim'.*'recipe'"),
+        (None, {"optim": "lomo"}, r"'optim'.*'recipe'"),
         ({"loss_scale": "dynamic"}, {}, r"'loss_scale'.*fp16=True"),
         ({"groups": [{"role": "bias", "schedule": 0.5}]}, {}, r"Group 2 .*top-level 'schedule'"),
         ({"groups": [{"match": "absent"}]}, {}, r"groups\[0\]"),

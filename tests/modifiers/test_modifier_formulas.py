@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import formulas
 import schuss
 from matrix.matrix_rules import RULES as MATRIX_RULES
 from matrix.matrix_rules import gradient
@@ -71,7 +72,9 @@ def test_a_pointwise_rule_follows_the_formula_or_refuses(rule, options, device):
     params = parameters(device)
     settings = {**_engine.rule_defaults(rule.name), **rule.make(parameters()).defaults}
     in_keep = decays_the_weight(rule, settings)
-    refused = {key: bool(re.search("schedulefree|asgd", rule.name)) for key in options.keys() - {"ema_decay"}}
+    refused = {
+        key: bool(re.search("schedulefree|asgd|prodigy", rule.name)) for key in options.keys() - {"ema_decay"}
+    }
     if options.get("cautious_wd"):
         refused["cautious_wd"] |= not in_keep
     if options.get("hyperball"):
@@ -82,20 +85,20 @@ def test_a_pointwise_rule_follows_the_formula_or_refuses(rule, options, device):
         return
 
     opt = rule.make(params, **options)
-    states = [[defaultdict(lambda: torch.zeros((), dtype=torch.float64)) for _ in "ab"] for _ in params]
+    variants = [SimpleNamespace(**settings), SimpleNamespace(**{**settings, "weight_decay": 0})]
+    states = [[defaultdict(lambda: torch.zeros((), dtype=torch.float64)) for _ in params] for _ in variants]
 
     def step(number, weights):
         set_gradients(params, number)
         advance(opt)
-        for p, weight, (state, other) in zip(params, list(weights), states, strict=True):
-            g = p.grad.cpu().double()
-            after = rule.formula(weight.clone(), g, state, number + 1, SimpleNamespace(**settings))
-            if not in_keep:
-                yield g, 1, weight - after
-                continue
-            undecayed = SimpleNamespace(**{**settings, "weight_decay": 0})
-            change = weight - rule.formula(weight.clone(), g, other, number + 1, undecayed)
-            yield g, (after + change) / weight, change
+        grads = [p.grad.cpu().double() for p in params]
+        results = [
+            formulas.new_weights(rule.formula, weights, grads, own, number + 1, variant)
+            for own, variant in zip(states, variants, strict=True)
+        ]
+        for g, weight, after, undecayed in zip(grads, list(weights), *results, strict=True):
+            change = weight - (undecayed if in_keep else after)
+            yield g, (after + change) / weight if in_keep else 1, change
 
     assert_follows(opt, params, options, step, 2e-6)
 

@@ -39,6 +39,7 @@ KNOWN_ANSWERS = [
     ("adafactor", _ABSOLUTE, (0.74193331, -1.83327885, 0.48827657, -0.13836663)),
     ("adafactor", {"lr": None, "beta1": 0.9}, (0.99121860, -1.98935973, 0.49682941, -0.00359983)),
     ("torch.adafactor", {}, (0.72177643, -1.81627750, 0.47929531, -0.15222035)),
+    ("ademamix", {}, (0.77993571, -1.69178806, 0.44287730, -0.25192313)),
 ]
 
 
@@ -115,11 +116,40 @@ def test_a_saved_limit_of_zero_leaves_lamb_clipping_as_configured():
         (schuss.Adafactor, {"lr": 0.1, "relative_step": False, "warmup_init": True}, "'warmup_init'"),
         (schuss.Adafactor, {"eps": (None, 1e-3)}, "'eps"),
         (schuss.Adafactor, {"torch_form": True, "eps": 1e-3}, "'eps'"),
+        (schuss.Rprop, {"step_sizes": (1, 0.1)}, "'step_sizes'"),
+        (schuss.AdEMAMix, {"betas": (0.9, 0.999)}, "'betas' must be a list of three"),
+        (schuss.AdEMAMix, {"betas": (0, 0.9, 0.99), "t_beta3": 9}, "'t_beta3'"),
+        (schuss.AdEMAMix, {"optim_bits": 4}, "'optim_bits'"),
+        (schuss.AdEMAMix, {"min_8bit_size": 1}, "'min_8bit_size'"),
+        (schuss.AdEMAMix, {"is_paged": True}, "'is_paged'"),
+        (schuss.Optimizer, {"rule": "stableadamw", "decouple_lr": True}, "'max_lr'"),
+        (schuss.RAdamScheduleFree, {"warmup_steps": 5}, "'warmup_steps'"),
+        (schuss.Prodigy, {"slice_p": 11}, "'slice_p'"),
+        (schuss.Prodigy, {"growth_rate": 0.5}, "'growth_rate'"),
+        (schuss.Prodigy, {"in_backward": True}, "'prodigy' .* cannot go with 'in_backward'"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(cls, options, message):
     with pytest.raises(ValueError, match=message):
         cls(parameters(), **options)
+
+
+@pytest.mark.parametrize("state_dtype", ["bf16", "int8"])
+def test_centered_rmsprop_takes_no_huge_step_when_narrow_state_loses_the_variance(state_dtype, device):
+    (p,) = parameters(device, [(16, 256)])
+    opt = schuss.RMSprop([p], lr=1e-3, alpha=0.9, centered=True, state_dtype=state_dtype)
+    for step in range(100):
+        p.grad = torch.full_like(p, 1 + 0.2 * (-1) ** step)
+        before = p.detach().clone()
+        opt.step()
+        # The variance is at least 0.09 (g - a)^2. A variance of 0 would give a step of 1e5.
+        assert (p - before).abs().max() < 100
+
+
+def test_stableadamw_takes_optimis_words_for_engine_options():
+    defaults = schuss.StableAdamW(parameters(), 0.1, kahan_sum=False, gradient_release=True).defaults
+
+    assert (defaults["master"], defaults["in_backward"]) == ("none", True)
 
 
 def in_training(params, **options):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from dataclasses import dataclass, field
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 import schuss
 from pointwise_rules import parameters, run, set_gradients
-from support import assert_same_bits, parameters_of, snapshot
+from support import assert_same_bits, parameters_of, snapshot, twins_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,10 @@ class Pair:
 
     def their_class(self):
         module, _, name = self.theirs.rpartition(".")
-        return getattr(pytest.importorskip(module), name)
+        with pytest.MonkeyPatch.context() as patch:
+            if module == "optimi":  # whose import fails with triton and no GPU
+                patch.setitem(sys.modules, "triton", None)
+            return getattr(pytest.importorskip(module), name)
 
     def make_theirs(self, params):
         return ready(self.their_class()(params, **self.options, **self.only_theirs))
@@ -53,6 +57,21 @@ def schedule_free(cls, **options):
     return Pair(cls, f"schedulefree.{cls.__name__}", options)
 
 
+def ademamix(**options):
+    return Pair(schuss.AdEMAMix, "bitsandbytes.optim.AdEMAMix", {"lr": 0.01, **options})
+
+
+def stable(**options):
+    return Pair(schuss.StableAdamW, "optimi.StableAdamW", {"lr": 0.01, **options})
+
+
+def prodigy(**options):
+    """Random gradients would leave `d` at `d0`, but for the large `d_coef`."""
+    return Pair(
+        schuss.Prodigy, "prodigyopt.Prodigy", {"d0": 0.01, "d_coef": 100.0, "growth_rate": 1.01, **options}
+    )
+
+
 _FREE = {"lr": 0.01, "weight_decay": 0.1, "warmup_steps": 60, "r": 0.5, "weight_lr_power": 1.0}
 PAIRS = {
     "lamb": lamb(),
@@ -77,6 +96,17 @@ PAIRS = {
         {"d": 1.02, "beta2_decay": -0.5},
     ),
     "torch.adafactor-floor": torch_adafactor({"eps": (1.1, 1e-3)}),
+    "radamschedulefree": schedule_free(schuss.RAdamScheduleFree, lr=0.05, weight_decay=0.1),
+    "radamschedulefree-sgd": schedule_free(
+        schuss.RAdamScheduleFree, betas=(0.8, 0.9), r=0.5, weight_decay=0.1, silent_sgd_phase=False
+    ),
+    "ademamix": ademamix(),
+    "ademamix-ramps": ademamix(betas=(0.8, 0.9, 0.99), alpha=8.0, t_alpha=30, t_beta3=60, weight_decay=0.1),
+    "stableadamw": stable(),
+    "stableadamw-decoupled": stable(betas=(0.8, 0.9), decouple_lr=True, weight_decay=5e-4),
+    "prodigy": prodigy(weight_decay=0.1),
+    "prodigy-corrected": prodigy(use_bias_correction=True, safeguard_warmup=True, beta3=0.9, eps=0.1),
+    "prodigy-plain": prodigy(betas=(0.0, 0.9), decouple=False, weight_decay=0.01, lr=0.5),
 }
 every_pair = pytest.mark.parametrize("pair", PAIRS.values(), ids=PAIRS)
 
@@ -124,7 +154,56 @@ def test_a_run_goes_on_from_the_state_dict_of_the_package(pair, device):
     assert_same_bits(snapshot(run(resumed, [70])), snapshot(run(ours, [70])))
 
 
-@pytest.mark.parametrize("name", ["sophiag", "adamwschedulefree", "sgdschedulefree", "adafactor"])
+@pytest.mark.parametrize(
+    "name", [name for name in PAIRS if name.startswith(("radam", "ade", "stable", "pro"))]
+)
+@pytest.mark.parametrize("steps", [0, 45])
+def test_the_package_goes_on_from_our_plain_state_dict(name, steps, device):
+    ours = train(PAIRS[name].make_ours(parameters(device)), range(steps))
+    theirs = PAIRS[name].their_class()(twins_of(parameters_of(ours)), lr=0.3)
+
+    theirs.load_state_dict(ours.plain_state_dict())
+
+    assert_close(train(ours, range(45, 70)), train(theirs, range(45, 70)))
+
+
+def test_a_fresh_schedule_free_checkpoint_loads():
+    theirs, ours = (
+        PAIRS["radamschedulefree"].make_theirs(parameters()),
+        schuss.RAdamScheduleFree(parameters()),
+    )
+
+    ours.load_state_dict(theirs.state_dict())
+
+    assert_close(train(ours, range(9)), train(theirs, range(9)))
+
+
+def test_both_moments_come_out_of_the_8_bit_stack_of_bitsandbytes():
+    pair = ademamix(optim_bits=8, betas=(0.5, 0.9, 0.9))
+    theirs = train(pair.make_theirs(parameters()), range(5))
+    exact = train(ademamix(betas=(0.5, 0.9, 0.9)).make_ours(parameters()), range(5))
+    ours = schuss.AdEMAMix(parameters())
+
+    ours.load_state_dict(theirs.state_dict())
+
+    loaded, wanted = snapshot(ours), snapshot(exact)
+    for key in ("0.exp_avg", "0.exp_avg_slow", "0.exp_avg_sq"):
+        assert (loaded[key] - wanted[key]).norm() < 0.05 * wanted[key].norm()  # five roundings to 8 bits
+    assert snapshot(train(pair.make_ours(parameters()), [0]))["0.exp_avg_slow"].dtype == torch.uint8
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sophiag",
+        "adamwschedulefree",
+        "sgdschedulefree",
+        "adafactor",
+        "radamschedulefree",
+        "ademamix",
+        "prodigy",
+    ],
+)
 def test_a_class_has_the_arguments_and_defaults_of_the_package(name):
     def arguments(cls):
         return [(p.name, p.default, p.kind) for p in inspect.signature(cls).parameters.values()]

@@ -19,7 +19,12 @@ def test_the_traits_hold_for_a_rule_under_all_its_names():
 
     assert rules_that(lambda t: t.base == "adam") == adam
     assert rules_that(lambda t: t.projected == "adam") == galore
-    assert rules_that(lambda t: t.adam) == {*adam, *galore, "adamwschedulefree"}
+    assert rules_that(lambda t: t.adam) == {
+        *adam,
+        *galore,
+        *("adamwschedulefree", "radamschedulefree", "nadam", "radam", "adamax", "ademamix", "stableadamw"),
+    }
+    assert rules_that(lambda t: t.global_sums) == {"prodigy"}
     assert rules_that(lambda t: t.elementwise) == {
         *adam,
         "sgd",
@@ -27,9 +32,14 @@ def test_the_traits_hold_for_a_rule_under_all_its_names():
         "lion",
         "lionw",
         "skip_step_lion",
+        *("adagrad", "rmsprop", "nadam", "radam", "adamax", "adadelta", "asgd", "rprop", "ademamix"),
     }
     assert rules_that(lambda t: t.operations == ["update_hessian"]) == {"sophiag"}
-    assert rules_that(lambda t: "eval" in t.operations) == {"adamwschedulefree", "sgdschedulefree"}
+    assert rules_that(lambda t: "eval" in t.operations) == {
+        "adamwschedulefree",
+        "sgdschedulefree",
+        "radamschedulefree",
+    }
 
 
 @pytest.mark.parametrize(

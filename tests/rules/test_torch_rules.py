@@ -1,5 +1,6 @@
-"""SGD, Adam, AdamW and Lion against their references, and against the formulas in float64."""
+"""The classes of torch.optim, and Lion, against their references, and against the formulas in float64."""
 
+import copy
 import inspect
 import math
 import warnings
@@ -9,13 +10,16 @@ import torch
 
 import formulas
 import schuss
-from support import assert_same_bits, random_parameters, twins_of
+from support import assert_same_bits, give_gradients, random_parameters, twins_of
 
 STEPS = 100
 # Around a vector of 4, 8 and 16 elements, a tile and a chunk; then other numbers of dimensions.
 SHAPES = [*[(n + d,) for n in (4, 8, 16, 256, 65536) for d in (-1, 0, 1)], (), (1,), (3, 5, 7), (0, 3)]
 SMALL = [(), (17,), (3, 91)]
-FORMULAS = {"SGD": formulas.sgd, "Adam": formulas.adam, "AdamW": formulas.adam, "Lion": formulas.lion}
+TORCH_NAMES = [
+    *("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "Rprop")
+]
+FORMULAS = {name: getattr(formulas, name.lower().removesuffix("w")) for name in (*TORCH_NAMES, "Lion")}
 
 
 def plain(value):
@@ -30,7 +34,7 @@ def assert_follows(name, options, shapes, device, reference):
     ours = getattr(schuss, name)(params, **options)
     numbers = {key: plain(value) for key, value in options.items() if key != "capturable"}
     if reference is None:
-        theirs = formulas.Reference(FORMULAS[name], params, {**ours.defaults, **numbers})
+        theirs = formulas.Reference(FORMULAS[name], params, {"weight_decay": 0, **ours.defaults, **numbers})
         twins = theirs.params
     else:
         twins = twins_of(params)
@@ -53,6 +57,9 @@ def assert_follows(name, options, shapes, device, reference):
     # The decay factor is rounded to fp32, an error of up to 6e-8 that adds up over the steps. The other
     # roundings mostly cancel.
     tolerance = {"rtol": STEPS * 6e-8, "atol": 2e-6, "check_dtype": False, "check_device": False}
+    if name == "ASGD" and reference is None:
+        # Its factor of 1 - 1e-6 rounds a weight the same way at each step, which adds up too.
+        tolerance["rtol"] += STEPS * 3e-8
     assert sum(int(sure.sum()) for sure in settled) > 0.99 * sum(p.numel() for p in params)
     for p, twin, sure in zip(params, twins, settled, strict=True):
         torch.testing.assert_close(p.detach().cpu()[sure], twin.detach()[sure], **tolerance)
@@ -104,9 +111,6 @@ def optim_db():
     return {entry.optim_cls.__name__: entry for entry in module.optim_db}
 
 
-TORCH_NAMES = ["SGD", "Adam", "AdamW"]
-
-
 @pytest.mark.parametrize("name", TORCH_NAMES)
 def test_every_configuration_that_torch_tests_gives_its_result(name, device, optim_db):
     # Those for CUDA are the others, and some with tensors as options.
@@ -146,6 +150,41 @@ def test_the_arguments_and_their_defaults_are_torchs(name):
     ours, theirs = getattr(schuss, name), getattr(torch.optim, name)
     assert arguments(ours) == arguments(theirs)
     assert ours(random_parameters(SMALL)).defaults == theirs(random_parameters(SMALL)).defaults
+
+
+@pytest.mark.parametrize("name", TORCH_NAMES[3:])
+def test_a_run_passes_from_torch_to_schuss_and_back_under_a_scheduler(name, device, optim_db):
+    for case in optim_db[name].optim_inputs_func(device="cpu"):
+        params = random_parameters(SMALL)
+        steady = getattr(torch.optim, name)(twins := twins_of(params), **copy.deepcopy(case.kwargs))
+        saved = copy.deepcopy(steady.state_dict())
+        for package, where in (
+            (schuss, device),
+            (torch.optim, "cpu"),
+            (schuss, device),
+            (torch.optim, "cpu"),
+        ):
+            params = [torch.nn.Parameter(p.detach().to(where)) for p in params]
+            opt = getattr(package, name)(params)
+            opt.load_state_dict(saved)
+            for _ in range(3):
+                give_gradients(params, twins)
+                for each in (opt, steady):
+                    each.step()
+                    each.param_groups[0]["lr"] *= 0.9
+            saved = opt.state_dict()
+        torch.testing.assert_close(params, twins)
+        torch.testing.assert_close(saved["state"], steady.state_dict()["state"])
+
+
+def test_every_class_of_torch_is_there_or_refused_by_name(optim_db):
+    lacking = optim_db.keys() - set(schuss.__all__)
+    assert lacking == {"LBFGS", "SparseAdam"}
+    for name in lacking:
+        with pytest.raises(ValueError, match=f"Use torch.optim.{name}"):
+            schuss.Optimizer(random_parameters(SMALL), name)
+        with pytest.raises(AttributeError, match=f"Use torch.optim.{name}"):
+            getattr(schuss, name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import schuss
-from pointwise_rules import every_rule
+from pointwise_rules import RULES
 from support import assert_same_bits, snapshot
 
 SCHEDULE = {"name": "linear", "warmup_steps": 2, "total_steps": 8, "first_step": 1}
@@ -49,7 +49,8 @@ def assert_agree(runs):
     assert_same_bits(*(snapshot(opt) for _, opt in runs))
 
 
-@every_rule
+# Prodigy is refused.
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule.name != "prodigy"], ids=str)
 def test_every_rule_gives_the_bits_of_a_step_after_backward(rule, device):
     runs = pair(rule.make, device, schedule=SCHEDULE)
     for run in runs:

@@ -70,6 +70,18 @@ def test_every_rule_gives_the_bits_of_a_cpu_step(rule, device):
     assert_agree(optimizers)
 
 
+@pytest.mark.parametrize("everything", [True, False])
+def test_prodigy_waits_for_all_weights_before_it_sums_over_them(everything, slow_link, device):
+    def make(params, offload=False):
+        groups = [{"params": params[:3], "offload": offload and everything}, {"params": params[3:]}]
+        return schuss.Prodigy(groups, d0=0.01, d_coef=100.0, offload=offload)
+
+    ours, theirs = (run(make(parameters(device, SHAPES), offload), range(4)) for offload in (True, False))
+
+    assert ours.metrics()["d"] == pytest.approx(theirs.metrics()["d"], rel=1e-5)
+    torch.testing.assert_close(snapshot(ours), snapshot(theirs))
+
+
 @pytest.mark.parametrize(
     "options",
     [

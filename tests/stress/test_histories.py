@@ -6,6 +6,7 @@ arithmetic that saw the same.
 """
 
 import copy
+import inspect
 import io
 import pickle
 import random
@@ -159,7 +160,7 @@ class Life(Ours):
         seed, number = rng.randrange(1, 2**31), rng.randrange(len(groups))
         chance_of_missing = rng.choice([0, 0, 0.3, 0.7, 1])
         changes = [("lr", rng.choice([0.0, 0.003, 0.02])), ("weight_decay", rng.choice([0.0, 0.3]))]
-        changes += [("betas", (0.8, 0.9)), ("momentum", 0.7)]
+        changes += [("betas", (0.8, 0.9, *self.opt.defaults.get("betas", ())[2:])), ("momentum", 0.7)]
         key, value = rng.choice([(k, v) for k, v in changes if k == "weight_decay" or self.may_change(k)])
         events = [
             ("step", seed, [i for i in range(count) if rng.random() < chance_of_missing]),
@@ -236,7 +237,9 @@ def check(rule, setup, device, seed):
     assert_same_bits(snapshot(life.opt), snapshot(twin))
     assert saved_groups(life.opt) == saved_groups(twin)
     has_no_rate_to_schedule = "schedule" in life.options and twin.defaults["lr"] is None
-    if rule.formula is None or life.dtype != torch.float32 or has_no_rate_to_schedule:
+    # `Formula` steps one tensor at a time, which a formula with sums over all of them cannot.
+    has_formula = rule.formula is not None and not inspect.isgeneratorfunction(rule.formula)
+    if not has_formula or life.dtype != torch.float32 or has_no_rate_to_schedule:
         return
     exact = replayed(Exact(rule, setup, device), life.events)
     bound = 3 * (len(life.events) + 2) * 2**-24  # as in assert_follows_formula

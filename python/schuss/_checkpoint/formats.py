@@ -83,12 +83,25 @@ def is_bitsandbytes(entries: Mapping[str, Any]) -> bool:
     return "state1" in entries or _BNB_NESTED in entries
 
 
+def _unstack(entries: dict[str, Any]) -> None:
+    """AdEMAMix's `state1` is the fast and the slow average, of which the second becomes `state3`."""
+    first, second = entries.get("state1"), entries.get("state2")
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor) or first.shape != (2, *second.shape):
+        return
+    entries["state1"], entries["state3"] = first
+    if isinstance(largest := entries.get("absmax1"), Tensor) and largest.shape[:-1] == (2,):
+        entries["absmax1"], entries["absmax3"] = largest
+        entries["qmap3"] = entries.get("qmap1")
+
+
 def from_bitsandbytes(saved: Mapping[str, Any], moments: Sequence[str], name: str) -> dict[str, Any]:
     """Gives `state1` and `state2` the names of the rule's moments. Any other state comes back as it is."""
     entries = dict(saved)
     if isinstance(entries.get(_BNB_NESTED), Mapping):
         entries.update(entries.pop(_BNB_NESTED))
-    count = ("state1" in entries) + ("state2" in entries)
+    if "exp_avg_slow" in moments:
+        _unstack(entries)
+    count = sum(f"state{number}" in entries for number in (1, 2, 3))
     if not count:
         return entries
     if count != len(moments):

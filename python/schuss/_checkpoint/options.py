@@ -51,7 +51,14 @@ def _rate(lr: Any) -> Any:
 
 def peak_rate(group: Group) -> Any:
     """A torch scheduler rewrites 'lr' and keeps the user's in 'initial_lr'. OneCycleLR has its own peak."""
-    return group.get("max_lr", group["initial_lr"]) if "initial_lr" in group else group.get("lr")
+    return (
+        group["max_lr" if _has_cycle(group) else "initial_lr"] if "initial_lr" in group else group.get("lr")
+    )
+
+
+def _has_cycle(group: Group) -> bool:
+    """StableAdamW has a 'max_lr' of its own."""
+    return "max_lr" in group and ("min_lr" in group or "decouple_lr" not in group)
 
 
 def cycled(group: Group) -> tuple[str, ...]:
@@ -107,6 +114,6 @@ def _differences(live: Group, loaded: Group, rule: str) -> dict[str, tuple[Any, 
     ignored = {*_ALWAYS_LIVE, *live.get("fixed_fields", ()), *cycled(loaded), "train_mode", "lr"}
     keys = [key for key in live if key not in ignored and _engine.is_option(live.get("rule", rule), str(key))]
     pairs = {key: (as_data(live[key]), as_data(loaded[key])) for key in keys}
-    if "lr" not in live.get("fixed_fields", ()) and ("max_lr" in live) == ("max_lr" in loaded):
+    if "lr" not in live.get("fixed_fields", ()) and _has_cycle(live) == _has_cycle(loaded):
         pairs = {"lr": (as_data(peak_rate(live)), as_data(peak_rate(loaded))), **pairs}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}

@@ -163,6 +163,9 @@ class OffloadDriver(StepDriver):
         for bucket, wait in zip(buckets, gradients, strict=False):
             wait()
             engine.measure(list(bucket.staged))
+        if any(_engine.rule_traits(group.get("rule", self.rule)).global_sums for group in self.groups):
+            for wait in weights:  # The first update reads them all.
+                wait()
         for bucket, wait in zip(buckets, weights, strict=True):
             wait()
             bucket.update(engine, without)

@@ -13,7 +13,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from schuss import _engine
-from schuss._checkpoint import foreign, full, hosts, match_parameters, state_dicts, unloaded, wrappers
+from schuss._checkpoint import (
+    foreign,
+    full,
+    hosts,
+    match_parameters,
+    packages,
+    state_dicts,
+    unloaded,
+    wrappers,
+)
 from schuss._checkpoint.callers import find_caller
 from schuss._checkpoint.options import Passed, keys_passed
 from schuss._distributed.collectives import is_distributed, mean_loss
@@ -235,9 +244,9 @@ class Optimizer(torch.optim.Optimizer):
             self._hooks.accumulating = before
 
     def plain_state_dict(self) -> dict[str, Any]:
-        """A copy on the CPU of the state as torch keeps it: in fp32, and without master weights."""
+        """A copy on the CPU of the state as the rule's reference keeps it: in fp32, with no masters."""
         plain = state_dicts.plain(self.state_dict(), self.param_groups, self._driver())
-        return foreign.with_torch_names(plain)
+        return foreign.with_torch_names(packages.for_packages(plain, self.param_groups, self._rule))
 
     def state_dict(self) -> dict[str, Any]:
         state_dicts.write_progress(self._engine, self.param_groups)

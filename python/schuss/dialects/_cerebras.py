@@ -7,6 +7,7 @@ from typing import Any
 from schuss.dialects._cerebras_schedules import Scheduler, named_section, read_v1, read_v2
 from schuss.dialects._context import Context
 from schuss.dialects._section import Options, Section, is_list, suggestion
+from schuss.dialects._torch_rules import torch_rule
 
 _ADAM = {"betas": [0.9, 0.999], "eps": 1e-6, "weight_decay": 0.0, "amsgrad": False}
 _RULES: dict[str, Options] = {
@@ -24,9 +25,17 @@ _RULES: dict[str, Options] = {
         "relative_step": False,
         "warmup_init": False,
     },
+    "Adadelta": torch_rule("Adadelta"),
+    "Adagrad": torch_rule("Adagrad") | {"eps": 1e-6},
+    "Adamax": torch_rule("Adamax") | {"eps": 1e-6},
+    "ASGD": torch_rule("ASGD"),
+    "NAdam": torch_rule("NAdam"),
+    "RAdam": torch_rule("RAdam") | {"eps": 1e-6},
+    "RMSprop": torch_rule("RMSprop"),
+    "Rprop": torch_rule("Rprop"),
 }
 # Cerebras' Lamb caps the norm of the weights, and its Muon has another momentum and decay.
-_ABSENT = ("Lamb", "Muon", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+_ABSENT = ("Lamb", "Muon")
 
 _MUP_GROUPS = {
     "embedding": ["*embedding*weight"],
@@ -122,6 +131,10 @@ def _rule(name: str, optimizer: Section, context: Context) -> Options:
     if name in ("Adam", "AdamW"):
         options["eps_before_correction"] = True
         options["bias_correction"] = name == "Adam" or optimizer.flag("correct_bias", True)
+    if name == "NAdam":
+        context.warn(
+            optimizer, None, "is torch's NAdam here, whose first ten steps or so are slightly longer."
+        )
     if name == "Adafactor" and "beta1" in optimizer:
         options["beta1"] = optimizer.number("beta1")
     return options

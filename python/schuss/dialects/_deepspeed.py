@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from schuss import _engine
 from schuss.dialects._context import Context
 from schuss.dialects._deepspeed_schedules import rate_and_schedule
 from schuss.dialects._matrices import split
 from schuss.dialects._section import Keys, Options, Section, config_error
+from schuss.dialects._torch_rules import TORCH_RULES, torch_rule
 
 _ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
 _RULES: dict[str, Options] = {
@@ -29,10 +31,11 @@ _RULES: dict[str, Options] = {
         "weight_decay": 0.0,
         "nesterov": False,
     },
+    **{name: torch_rule(name) | {"lr": _engine.rule_defaults(name)["lr"]} for name in TORCH_RULES},
 }
 _ABSENT = (
     *("OneBitAdam", "ZeroOneAdam", "OneBitLamb", "MuAdam", "MuAdamW", "MuSGD"),
-    *("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "LBFGS", "NAdam", "RAdam", "RMSprop", "Rprop"),
+    *("Adafactor", "LBFGS", "SparseAdam"),
 )
 # Muon leaves names with "embed" or "lm_head" to Adam, in any letter case.
 _NOT_HIDDEN = ["*[Ee][Mm][Bb][Ee][Dd]*", "*[Ll][Mm]_[Hh][Ee][Aa][Dd]*"]

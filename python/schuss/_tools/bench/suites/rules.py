@@ -26,6 +26,20 @@ _ADAFACTOR: dict[str, Any] = {
     "scale_parameter": False,
 }
 
+# Each class's fp32 tensors of state with its default options. torch fuses only the first.
+_TORCH_STATE = {
+    "Adagrad": 1,
+    "RMSprop": 1,
+    "NAdam": 2,
+    "RAdam": 2,
+    "Adamax": 2,
+    "Adadelta": 2,
+    "ASGD": 1,
+    "Rprop": 2,
+}
+# RAdam's first steps are cheaper than the rest.
+_RADAM_SETTLES = 6
+
 
 def _stepper(path: str, options: dict[str, Any], workload: Workload) -> Step:
     module, _, name = path.rpartition(".")
@@ -33,6 +47,8 @@ def _stepper(path: str, options: dict[str, Any], workload: Workload) -> Step:
     for prepare in ("train", "update_hessian"):
         getattr(optimizer, prepare, lambda: None)()
     step: Step = optimizer.step
+    for _ in range(_RADAM_SETTLES if name.startswith("RAdam") else 0):
+        step()
     return step
 
 
@@ -137,14 +153,24 @@ def _counted(step: Callable[[int], object]) -> Step:
 
 
 def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
-    def row(name: str, options: dict[str, Any], theirs: Peer, formula: Contender, *sweeps: Sweep) -> Row:
-        loop = ceiling(sweeps, device, 1 / 1.1 if len(sweeps) == 1 else None)
-        rivals = [theirs, Peer("torch.compile of the formula", formula, 1.0, slow=True), loop]
+    def row(
+        name: str, options: dict[str, Any], theirs: Peer, formula: Contender | None, *sweeps: Sweep
+    ) -> Row:
+        compiles = [Peer("torch.compile of the formula", formula, 1.0, slow=True)] if formula else []
+        rivals = [theirs, *compiles, ceiling(sweeps, device, 1 / 1.1 if len(sweeps) == 1 else None)]
         return Row(name.lower(), name, Race(partial(_stepper, f"schuss.{name}", options), rivals, sweeps))
 
     def schedule_free(name: str, options: dict[str, Any], rewritten: list[int]) -> Row:
         theirs = _package("schedulefree, foreach", f"schedulefree.{name}", {**options, "foreach": True}, 2)
         return row(name, options, theirs, partial(_compiled_schedule_free, options), Sweep([4], rewritten))
+
+    def from_torch(name: str, tensors: int) -> Row:
+        kernel, at_least = ("fused", 1) if name == "Adagrad" else ("foreach", 3)
+        theirs = _package(f"torch {kernel}", f"torch.optim.{name}", {kernel: True}, at_least)
+        return row(name, {}, theirs, None, Sweep([4], [4] * (1 + tensors)))
+
+    def from_package(name: str, module: str, *sweeps: Sweep) -> Row:
+        return row(name, {"lr": 1e-3}, _package(module, f"{module}.{name}", {"lr": 1e-3}), None, *sweeps)
 
     sgd = _package("torch fused", "torch.optim.SGD", {**_SGD, "fused": True}, 1)
     sophia = _package("sophia-opt", "sophia_opt.SophiaG", _SOPHIA)
@@ -158,4 +184,9 @@ def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
         schedule_free("SGDScheduleFree", _SGD, [4, 4]),
         row("Lamb", peers.ADAMW, lamb, _compiled_lamb, reading, Sweep([4, 4], [4, 4]), Sweep([4, 4], [4])),
         row("Adafactor", _ADAFACTOR, adafactor, _compiled_adafactor, reading, reading, Sweep([4], [4])),
+        *(from_torch(name, tensors) for name, tensors in _TORCH_STATE.items()),
+        from_package("AdEMAMix", "bitsandbytes.optim", Sweep([4], [4, 4, 4, 4])),
+        from_package("RAdamScheduleFree", "schedulefree", Sweep([4], [4, 4, 4])),
+        from_package("StableAdamW", "optimi", Sweep([4], [4, 4]), Sweep([4, 4], [4])),
+        from_package("Prodigy", "prodigyopt", Sweep([4, 4], [4, 4, 4, 4]), Sweep([4, 4], [4])),
     ]
