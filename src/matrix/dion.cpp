@@ -18,7 +18,8 @@ class Dion final : public Rule {
  public:
   explicit Dion(OptionReader& option) : Rule(option, false) {
     refuse_narrow_state(option);
-    option.number("mu", mu_, Bound::kUpToOne);
+    sweeps.inner_momentum = 0.95;
+    option.number("mu", sweeps.inner_momentum, Bound::kUpToOne);
     option.number("epsilon", epsilon_, Bound::kPositive);
     option.number("rank_fraction", rank_fraction_, Bound::kPositive);
     option.count("rank_multiple_of", rank_multiple_, {.low = 1, .high = 0x1p31});
@@ -70,7 +71,7 @@ class Dion final : public Rule {
     step.undo_if_invalid(p, {}, norm);
     const View r = context.product(b.t(), p);
     step.undo_if_invalid(r, {}, norm);
-    context.algebra().multiply(b, 1, p, r.t(), mu_ - 1);
+    context.algebra().multiply(b, 1, p, r.t(), step.momentum - 1);
     const View lengths = context.norm(r, 0, true);
     context.apply(lengths, add, epsilon_);
     context.algebra().apply(divide, q, r, lengths);
@@ -79,7 +80,7 @@ class Dion final : public Rule {
                                -std::sqrt(double(x.rows()) / double(x.columns())));
   }
 
-  double mu_ = 0.95, epsilon_ = 1e-8, rank_fraction_ = 1;
+  double epsilon_ = 1e-8, rank_fraction_ = 1;
   i64 rank_multiple_ = 1;
 };
 

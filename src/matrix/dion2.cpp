@@ -19,7 +19,8 @@ class Dion2 final : public Rule {
   explicit Dion2(OptionReader& option) : Rule(option, false), orth_(option, "polar_express") {
     refuse_narrow_state(option);
     option.number("fraction", fraction_, Range{.low = 0, .high = 1, .open_low = true});
-    option.number("ef_decay", ef_decay_, Bound::kUpToOne);
+    sweeps.inner_momentum = 0.95;
+    option.number("ef_decay", sweeps.inner_momentum, Bound::kUpToOne);
     option.number("epsilon", eps_, Bound::kNonNegative);
     rate_factor_ = {option, "adjust_lr", RateFactor::kSpectralNorm, RateFactor::kNone};
   }
@@ -51,7 +52,7 @@ class Dion2 final : public Rule {
     const View positions = context.make({chosen.rows()}, DType::float64);
     algebra.take_largest_rows(chosen, positions, momentum);
     const View decayed = x.range(0, 0, chosen.rows());  // The gradient is in the momentum by now.
-    algebra.mix(decayed, 0, chosen, ef_decay_);
+    algebra.mix(decayed, 0, chosen, step.momentum);
     algebra.put_rows(momentum, positions, decayed);
 
     const MatrixStack alone = {chosen.as(stacked(1, stacked(1, chosen.shape)))};
@@ -62,7 +63,7 @@ class Dion2 final : public Rule {
   }
 
   Orthogonaliser orth_;
-  double fraction_ = 0.25, ef_decay_ = 0.95, eps_ = 1e-8;
+  double fraction_ = 0.25, eps_ = 1e-8;
   RateFactor rate_factor_;
 };
 

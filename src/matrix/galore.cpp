@@ -125,7 +125,7 @@ class GaLore : public Rule {
 
     View small = u ? context.product(u->t(), step.x) : step.x;
     if (v) small = context.product(small, *v);
-    Options options = inner;
+    Options options = inner_with(step.momentum, step.beta2);
     options["seed"] = step.seed;
     small = context.pointwise({options, step.rate}, small, step.state, step.count);
     if (u && v) small = context.product(*u, small);
@@ -150,6 +150,8 @@ class GaLoreAdamW final : public GaLore {
     bool corrects_bias = true;
     bool eps_first = true;
     option.pair("betas", betas, Bound::kBelowOne);
+    sweeps.inner_momentum = betas[0];
+    sweeps.inner_beta2 = betas[1];
     option.number("eps", eps, Bound::kNonNegative);
     option.flag("correct_bias", corrects_bias);
     option.flag("eps_before_correction", eps_first);
@@ -169,6 +171,7 @@ class GaLoreAdafactor final : public GaLore {
     rules::Adafactor::Options& o = sweeps.adafactor;
     o.describe(option);
     if (const char* conflict = rules::Adafactor::conflict(o)) throw Error(conflict);
+    sweeps.inner_momentum = o.beta1;
     // The rate depends on the weight, so the sweeps work it out.
     run_over(option,
              {{"rule", "adafactor"},

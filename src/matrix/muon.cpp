@@ -24,7 +24,7 @@ void rescale(MatrixContext& context, const View& x, const View& size, double lea
 ///   v <- beta v + (1 - beta) rowmean(X^2)        N = X / (sqrt(max(v, least_variance)) + eps)
 ///   X <- factor N |X| / max(|N|, least_norm)
 struct NeuronRates {
-  double beta, least_variance, eps, least_norm;
+  double least_variance, eps, least_norm;
 
   void run(MatrixContext& context, const MatrixStep& step, const View& x, const View& variance,
            double factor) const {
@@ -32,7 +32,13 @@ struct NeuronRates {
     const View rows = context.norm(x, 1, true);
     context.apply(rows, power, 2.0);
     const View previous = context.copy_of(variance);
-    context.algebra().mix(variance, beta, rows, (1 - beta) / double(x.columns()));
+    if (step.beta2_on_device) {
+      context.apply(variance, multiply, step.beta2_on_device->range(0, 0, 1));
+      context.apply(rows, multiply, step.beta2_on_device->range(0, 1, 1));
+      context.algebra().mix(variance, 1, rows, 1 / double(x.columns()));
+    } else {
+      context.algebra().mix(variance, step.beta2, rows, (1 - step.beta2) / double(x.columns()));
+    }
     step.undo_if_invalid(variance, previous, {});
     context.algebra().apply(power, rows, variance, 0.5);
     if (least_variance > 0) context.apply(rows, maximum, std::sqrt(least_variance));
@@ -61,9 +67,10 @@ class Muon final : public Rule {
     option.flag("momentum_sum", sweeps.momentum_sum);
     option.number("eps", eps_, Bound::kNonNegative);
     rate_factor_ = {option, "adjust_lr_fn", RateFactor::kOriginal, RateFactor::kOriginal};
+    option.flag("adjust_weight_decay", adjusts_decay_);
     option.flag("row_equilibrate", equilibrates_);
     option.flag("renormalize", renormalises_);
-    option.optional("beta2", neurons_.beta, Bound::kBelowOne);
+    option.optional("beta2", sweeps.inner_beta2, Bound::kBelowOne);
     constexpr std::string_view kAxes[] = {"longer", "rows"};
     option.choice("neuron_axis", axis_, kAxes);
     if (axis_ != kLonger && !has_variance())
@@ -82,7 +89,7 @@ class Muon final : public Rule {
  private:
   enum Axis : u8 { kLonger, kRows };
 
-  [[nodiscard]] bool has_variance() const { return neurons_.beta != kUnset; }
+  [[nodiscard]] bool has_variance() const { return sweeps.inner_beta2 != kUnset; }
   [[nodiscard]] bool by_rows(const Shape& matrix) const { return axis_ == kRows || matrix[0] >= matrix[1]; }
 
   [[nodiscard]] std::vector<StateSpec> state(const Shape& matrix) const override {
@@ -93,6 +100,10 @@ class Muon final : public Rule {
   [[nodiscard]] WorkingMemory memory(const MatrixContext& context, const Shape& matrix) const override {
     return {.batch = greater<i64>(orth_.memory(context, matrix), equilibrates_ ? 2 * matrix[0] + 1 : 0),
             .update = has_variance() ? 2 * greater(matrix[0], matrix[1]) : 0};
+  }
+
+  [[nodiscard]] double decay_factor(const Shape& matrix) const override {
+    return adjusts_decay_ ? rate_factor_.of(matrix[0], matrix[1]) : 1;
   }
 
   static void equilibrate_rows(MatrixContext& context, const MatrixStack& part) {
@@ -122,8 +133,8 @@ class Muon final : public Rule {
   Orthogonaliser orth_;
   double eps_ = 1e-7;
   RateFactor rate_factor_;
-  bool equilibrates_ = false, renormalises_ = false;
-  NeuronRates neurons_ = {.beta = kUnset, .least_variance = 1e-10, .eps = 0, .least_norm = 1e-10};
+  bool adjusts_decay_ = false, equilibrates_ = false, renormalises_ = false;
+  NeuronRates neurons_ = {.least_variance = 1e-10, .eps = 0, .least_norm = 1e-10};
   Axis axis_ = kLonger;
 };
 
@@ -133,10 +144,10 @@ class Muon final : public Rule {
 class NorMuon final : public Rule {
  public:
   explicit NorMuon(OptionReader& option) : Rule(option, false), orth_(option, "you") {
-    sweeps = {.momentum = 0.95, .momentum_sum = true};
+    sweeps = {.momentum = 0.95, .momentum_sum = true, .inner_beta2 = 0.95};
     needs_count = false;
     option.number("mu", sweeps.momentum, Bound::kNonNegative);
-    option.number("muon_beta2", neurons_.beta, Bound::kBelowOne);
+    option.number("muon_beta2", sweeps.inner_beta2, Bound::kBelowOne);
     option.flag("nesterov", sweeps.nesterov);
     option.number("epsilon", eps_, Bound::kNonNegative);
     rate_factor_ = {option, "adjust_lr", RateFactor::kRmsNorm, RateFactor::kNone};
@@ -163,7 +174,7 @@ class NorMuon final : public Rule {
   Orthogonaliser orth_;
   double eps_ = 1e-8;
   RateFactor rate_factor_;
-  NeuronRates neurons_ = {.beta = 0.95, .least_variance = 0, .eps = 1e-8, .least_norm = 1e-8};
+  NeuronRates neurons_ = {.least_variance = 0, .eps = 1e-8, .least_norm = 1e-8};
 };
 
 }  // namespace

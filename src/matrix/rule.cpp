@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <set>
+#include <tuple>
 
 #include "formats/formats.h"
 
@@ -32,8 +33,8 @@ std::span<const Entry> entries() {
 }
 
 std::span<const std::string_view> opt_in_options() {
-  static constexpr std::string_view kKeys[] = {"ns_margin", "row_equilibrate", "renormalize", "beta2",
-                                               "neuron_axis"};
+  static constexpr std::string_view kKeys[] = {"ns_margin",           "row_equilibrate", "renormalize",
+                                               "adjust_weight_decay", "beta2",           "neuron_axis"};
   return kKeys;
 }
 
@@ -63,10 +64,23 @@ std::vector<StateSpec> Rule::state_of(const Shape& parameter) const {
 }
 
 double Rule::work_of(const Shape& parameter) const {
+  std::ignore = decay_factor_of(parameter);  // Front ends ask for the work to check a shape.
   double total = 0;
   for (const MatrixStack& part : parts(shape_only(parameter)))
     total += double(part.count()) * work(matrix_shape(part));
   return total;
+}
+
+double Rule::decay_factor_of(const Shape& parameter) const {
+  std::set<double> factors;
+  for (const MatrixStack& part : parts(shape_only(parameter)))
+    factors.insert(decay_factor(matrix_shape(part)));
+  if (factors.size() > 1) {
+    throw Error("has shape " + parameter.repr() +
+                ", whose blocks in 'split_sizes' get different factors on " +
+                "the learning rate, so 'adjust_weight_decay' has no one value. Use 'wd_mult' in its place.");
+  }
+  return factors.empty() ? 1 : *factors.begin();
 }
 
 WorkingMemory Rule::prepare(MatrixContext& context, const Shape& parameter) const {
@@ -100,6 +114,16 @@ bool Rule::update_parameter(MatrixContext& context, const MatrixStep& parameter,
     tensors = tensors.subspan(specs.size());
   }
   return worked;
+}
+
+Options Rule::inner_with(double momentum, double beta2) const {
+  Options options = inner;
+  if (const Value* betas = inner.find("betas")) {
+    options["betas"] = List{momentum, beta2 != kUnset ? Value(beta2) : betas->get_if<List>()->back()};
+  } else if (momentum != kUnset) {
+    options["beta1"] = momentum;
+  }
+  return options;
 }
 
 void Rule::refuse_narrow_state(const OptionReader& option) {

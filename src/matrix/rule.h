@@ -20,6 +20,10 @@ struct MatrixStep {
   i64 count;        ///< Updates of this parameter, this one included. Only for a rule that `needs_count`.
   TensorView rate;  ///< On the device: Adafactor's for a rule that has its rate, else 1.
   i64 seed;
+  /// This step's values of `sweeps.inner_momentum` and `sweeps.inner_beta2`. A rule without `needs_count` has
+  /// no momentum here, and under a schedule finds beta2 and 1 - beta2 in `beta2_on_device`.
+  double momentum, beta2;
+  std::optional<View> beta2_on_device;
   /// Sets the dense `out` to `previous` if the step is skipped, or if `norm` is zero or not finite; the last
   /// counts as a failed decomposition. It does not wait. An empty View stands for zeros, or for no norm.
   std::function<void(const View& out, const View& previous, const View& norm)> undo_if_invalid;
@@ -42,6 +46,8 @@ class Rule {
   [[nodiscard]] std::vector<StateSpec> state_of(const Shape& parameter) const;
   /// About how many operations its step takes.
   [[nodiscard]] double work_of(const Shape& parameter) const;
+  /// The factor on its weight decay. Throws a predicate, as Cuts::parts does, if its matrices differ in that.
+  [[nodiscard]] double decay_factor_of(const Shape& parameter) const;
   [[nodiscard]] std::vector<MatrixStack> parts(const View& parameter) const { return cuts_.parts(parameter); }
 
   /// Does what could fail ahead of a parameter's step, and says how much memory that step needs.
@@ -66,6 +72,7 @@ class Rule {
   [[nodiscard]] virtual std::vector<StateSpec> state(const Shape& /*matrix*/) const { return {}; }
   [[nodiscard]] virtual double work(const Shape& matrix) const = 0;
   [[nodiscard]] virtual WorkingMemory memory(const MatrixContext& context, const Shape& matrix) const = 0;
+  [[nodiscard]] virtual double decay_factor(const Shape& /*matrix*/) const { return 1; }
   /// The shape on which it runs `inner`.
   [[nodiscard]] virtual Shape inner_shape(const Shape& matrix) const { return matrix; }
   virtual void update(MatrixContext& /*context*/, MatrixStep& /*step*/) const {}
@@ -73,6 +80,8 @@ class Rule {
   static StateSpec floats(const char* name, const Shape& shape) {
     return {name, StateSpec::other, DType::float32, shape};
   }
+  /// `inner` with this step's betas. The second stays as it is if `beta2` is kUnset.
+  [[nodiscard]] Options inner_with(double momentum, double beta2) const;
   /// For a rule whose state is read by matrix products.
   static void refuse_narrow_state(const OptionReader& option);
 

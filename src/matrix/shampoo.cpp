@@ -22,9 +22,11 @@ class Shampoo final : public Rule {
  public:
   explicit Shampoo(OptionReader& option) : Rule(option, true) {
     refuse_narrow_state(option);
-    option.pair("betas", betas_, Bound::kUpToOne);
-    if (betas_[0] == 1)
-      throw Error("the first of 'betas' is 1, which would ignore every gradient. Lower it.");
+    double betas[2] = {0.9, 1};
+    option.pair("betas", betas, Bound::kUpToOne);
+    sweeps.inner_momentum = betas[0];
+    sweeps.inner_beta2 = betas[1];
+    if (betas[0] == 1) throw Error("the first of 'betas' is 1, which would ignore every gradient. Lower it.");
     option.number("epsilon", epsilon_, Bound::kPositive);
     option.count("max_preconditioner_dim", block_, {.low = 1, .high = 0x1p20});
     option.count("precondition_frequency", frequency_, {.low = 1});
@@ -51,7 +53,7 @@ class Shampoo final : public Rule {
     fields.allow_only({"beta2", "epsilon"});
     const double beta = fields.number("beta2", {.low = 0, .high = 1, .open_high = true}).value_or(0.999);
     const double eps = fields.number("epsilon", {.low = 0, .open_low = true}).value_or(1e-8);
-    inner = {{"rule", "adam"}, {"lr", 1}, {"betas", List{betas_[0], beta}}, {"eps", eps}};
+    inner = {{"rule", "adam"}, {"lr", 1}, {"betas", List{sweeps.inner_momentum, beta}}, {"eps", eps}};
     return Dict{{"beta2", beta}, {"epsilon", eps}};
   }
 
@@ -115,13 +117,13 @@ class Shampoo final : public Rule {
   }
 
   bool refresh(MatrixContext& context, const View& root, const View& factor, std::size_t order,
-               i64 count) const {
+               const MatrixStep& step) const {
     std::optional<MatrixContext::Spectrum> spectrum = context.spectrum(factor);
     if (!spectrum) {
-      if (count == start_) context.make_identity(root);
+      if (step.count == start_) context.make_identity(root);
       return false;
     }
-    const double correction = corrects_bias_ && betas_[1] < 1 ? bias_correction(betas_[1], count) : 1;
+    const double correction = corrects_bias_ && step.beta2 < 1 ? bias_correction(step.beta2, step.count) : 1;
     const double least = lesser(spectrum->values.back(), 0.0);
     // Half of the power goes to each side.
     for (double& e : spectrum->values)
@@ -136,14 +138,14 @@ class Shampoo final : public Rule {
     const i64 count = step.count;
     const View grad = context.dense(step.x);
     const View& average = step.state["filtered_grad"];
-    const double c1 = bias_correction(betas_[0], count);
+    const double c1 = bias_correction(step.momentum, count);
     View change;
     if (inner.empty()) {
-      context.algebra().mix(average, betas_[0], grad, 1 - betas_[0]);
+      context.algebra().mix(average, step.momentum, grad, 1 - step.momentum);
       change = context.make(grad.shape);
       context.algebra().fill(change, 0);
     } else {
-      change = context.pointwise({inner}, grad,
+      change = context.pointwise({inner_with(step.momentum, kUnset)}, grad,
                                  {{{"exp_avg", average}, {"exp_avg_sq", step.state["adagrad"]}}}, count);
       if (!corrects_bias_) context.apply(change, multiply, c1);
     }
@@ -162,8 +164,8 @@ class Shampoo final : public Rule {
         const View factor = step.state["factor_matrices"].as(square, position);
         const View root = step.state["inv_factor_matrices"].as(square, position);
         position += square.elements();
-        context.add_gram(factor, betas_[1], g, i, betas_[1] == 1 ? 1 : 1 - betas_[1]);
-        if (refreshes) step.failed |= !refresh(context, root, factor, shape.size(), count);
+        context.add_gram(factor, step.beta2, g, i, step.beta2 == 1 ? 1 : 1 - step.beta2);
+        if (refreshes) step.failed |= !refresh(context, root, factor, shape.size(), step);
         if (preconditions) s = context.along(s, i, root);
       }
       if (!preconditions) continue;
@@ -180,7 +182,6 @@ class Shampoo final : public Rule {
     context.copy(step.x, change);
   }
 
-  double betas_[2] = {0.9, 1};
   double epsilon_ = 1e-12;
   i64 block_ = 1024, frequency_ = 1, start_ = -1;
   bool corrects_bias_ = true, merges_ = true;

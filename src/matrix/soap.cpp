@@ -28,11 +28,13 @@ class Soap final : public Rule {
     sweeps.decay = rules::MatrixOptions::kAfterUpdate;
     idle_first_call = true;
     double eps = 1e-8;
-    option.pair("betas", betas_, Bound::kBelowOne);
+    double betas[2] = {0.95, 0.95};
+    option.pair("betas", betas, Bound::kBelowOne);
+    sweeps.inner_momentum = betas[0];
+    sweeps.inner_beta2 = betas[1];
     option.number("shampoo_beta", factor_beta_, Bound::kAny);
     if (factor_beta_ >= 1)
       throw Error("'shampoo_beta' must be below 1. Set it to -1 to use the second of 'betas'.");
-    if (factor_beta_ < 0) factor_beta_ = betas_[1];
     option.number("eps", eps, Bound::kNonNegative);
     option.count("precondition_frequency", frequency_, {.low = 1});
     option.count("max_precond_dim", longest_, {.low = 0, .high = 0x1p20});
@@ -42,7 +44,7 @@ class Soap final : public Rule {
     option.flag("correct_bias", corrects_bias_);
     inner = {{"rule", "adam"},
              {"lr", 1},
-             {"betas", List{betas_[0], betas_[1]}},
+             {"betas", List{betas[0], betas[1]}},
              {"eps", eps},
              {"bias_correction", false}};
   }
@@ -131,15 +133,17 @@ class Soap final : public Rule {
     const View grad = context.dense(step.x).as(frame.shape);
     const View first = step.state["exp_avg"].as(frame.shape);
     const View second = step.state["exp_avg_sq"].as(frame.shape);
+    const double factor_beta = factor_beta_ < 0 ? step.beta2 : factor_beta_;
     for (const std::size_t i : frame.rotated) {
       const View& factor = step.state[kFactors[i]];
-      context.add_gram(factor, factor_beta_, grad, i, 1 - factor_beta_);
+      context.add_gram(factor, factor_beta, grad, i, 1 - factor_beta);
       if (step.count == 0) step.failed |= !find_basis(context, step.state[kBases[i]], factor);
     }
     if (step.count == 0) return context.algebra().fill(step.x, 0);
 
+    const Options adam = inner_with(step.momentum, step.beta2);
     const View change = rotated(context, step, frame,
-                                context.pointwise({inner}, rotated(context, step, frame, grad, false),
+                                context.pointwise({adam}, rotated(context, step, frame, grad, false),
                                                   {{{"exp_avg", first}, {"exp_avg_sq", second}}}, step.count),
                                 true);
     if (normalises_) {
@@ -149,7 +153,7 @@ class Soap final : public Rule {
       context.apply(change, divide, rms);
     }
     const double correction =
-        std::sqrt(bias_correction(betas_[1], step.count)) / bias_correction(betas_[0], step.count);
+        std::sqrt(bias_correction(step.beta2, step.count)) / bias_correction(step.momentum, step.count);
     context.algebra().mix(step.x, 0, change.as(step.x.shape), corrects_bias_ ? correction : 1);
 
     if (step.count % frequency_ != 0 || frame.rotated.empty()) return;
@@ -160,7 +164,6 @@ class Soap final : public Rule {
     context.copy(first, rotated(context, step, frame, unrotated, false));
   }
 
-  double betas_[2] = {0.95, 0.95};
   double factor_beta_ = -1;
   i64 frequency_ = 10, longest_ = 10'000;
   bool merges_ = false, rotates_vectors_ = false, normalises_ = false, corrects_bias_ = true;

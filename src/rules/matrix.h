@@ -10,6 +10,8 @@ struct MatrixOptions {
   bool momentum_sum = false;  ///< The momentum takes the whole gradient, not 1 - momentum of it.
   enum Decay : u8 { kDecoupled, kAfterUpdate, kCoupled } decay = kDecoupled;
   Adafactor::Options adafactor;
+  /// The rule's own, outside the sweeps. They pass through here so that schedules can drive them.
+  double inner_momentum = kUnset, inner_beta2 = kUnset;
 };
 
 /// The two sweeps around every matrix rule. Between them, src/matrix turns the direction d into a change.
@@ -31,7 +33,10 @@ struct Matrix : Rule {
 
   static bool decays_by_keep(const Options& o) { return o.decay != Options::kCoupled; }
   SCHUSS_INLINE static double* momentum_of(Options& o) {
-    return o.momentum != kUnset ? &o.momentum : nullptr;
+    return o.momentum != kUnset ? &o.momentum : o.inner_momentum != kUnset ? &o.inner_momentum : nullptr;
+  }
+  SCHUSS_INLINE static double* beta2_of(Options& o) {
+    return o.inner_beta2 != kUnset ? &o.inner_beta2 : nullptr;
   }
 
   static u32 unused(const Options& o, bool /*factored*/) {
@@ -44,6 +49,8 @@ struct Matrix : Rule {
     float l2, decay, rate;
     float inner_rate;  ///< For the change to have in it.
     bool has_momentum, nesterov;
+    double inner_momentum, inner_beta2;
+    Average inner_average;  ///< Of `inner_beta2`, for a rule that does not wait for the device.
   };
 
   SCHUSS_INLINE static Coefficients prepare(const Options& o, const Step& step) {
@@ -53,7 +60,10 @@ struct Matrix : Rule {
                       .rate = float(step.lr),
                       .inner_rate = 1,
                       .has_momentum = o.momentum != kUnset,
-                      .nesterov = o.nesterov};
+                      .nesterov = o.nesterov,
+                      .inner_momentum = o.inner_momentum,
+                      .inner_beta2 = o.inner_beta2,
+                      .inner_average = Average::of(o.inner_beta2)};
     if (o.momentum_sum) c.momentum.take = 1;
     if (o.decay == Options::kAfterUpdate) c.rate *= c.decay;
     if (step.count == 0) c.decay = 1;  // A call that only gathers statistics.

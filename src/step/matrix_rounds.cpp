@@ -22,9 +22,10 @@ i64 copy_floats(const BoundMatrix& matrix) {
   return aligned(matrix.local) + (matrix.owned && matrix.local != matrix.whole ? aligned(matrix.whole) : 0);
 }
 
-TensorView inner_rate(DeviceQueue& queue, std::size_t id) {
+/// The floats at this offset in a tensor's Sweep::Coefficients.
+TensorView on_device(DeviceQueue& queue, std::size_t id, std::size_t offset, const Shape& shape) {
   u32* words = queue.tensor_steps_on_device()[id].coefficients.words;
-  return {words + offsetof(Sweep::Coefficients, inner_rate) / 4, {}, DType::float32, queue.device()};
+  return {words + offset / 4, shape, DType::float32, queue.device()};
 }
 
 void undo_if_invalid(DeviceQueue& queue, std::size_t id, const matrix::View& out,
@@ -176,12 +177,21 @@ void MatrixRounds::run_rules(const BoundParameters& round, std::span<const Couri
 
   for (const std::size_t i : due) {
     const std::size_t id = parcels[i].parameter;
-    const matrix::MatrixStep step = {
-        .x = *parcels[i].whole,
-        .count = work.steps.empty() ? 0 : i64(work.steps[id].count),
-        .rate = inner_rate(queue, id),
-        .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0),
-        .undo_if_invalid = std::bind_front(undo_if_invalid, std::ref(queue), id)};
+    const rules::MatrixOptions& sweeps = settings_of(i)->matrix->sweeps;
+    matrix::MatrixStep step = {.x = *parcels[i].whole,
+                               .count = work.steps.empty() ? 0 : i64(work.steps[id].count),
+                               .rate = on_device(queue, id, offsetof(Sweep::Coefficients, inner_rate), {}),
+                               .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0),
+                               .momentum = sweeps.inner_momentum,
+                               .beta2 = sweeps.inner_beta2,
+                               .undo_if_invalid = std::bind_front(undo_if_invalid, std::ref(queue), id)};
+    if (settings_of(i)->matrix->needs_count) {
+      const auto scheduled = work.steps[id].coefficients.get<Sweep::Coefficients>();
+      step.momentum = scheduled.inner_momentum;
+      step.beta2 = scheduled.inner_beta2;
+    } else if (!settings_of(i)->schedules[GroupRecord::kBeta2].empty()) {
+      step.beta2_on_device = on_device(queue, id, offsetof(Sweep::Coefficients, inner_average), {2, 1});
+    }
     const bool worked = settings_of(i)->matrix->update_parameter(work.context, step, round[i]->matrix->state);
     volatile u64& failed = queue.backend().notice()[1];
     if (!worked && failed == 0) failed = id + 1;
