@@ -137,6 +137,11 @@ def test_overrides_must_match_and_must_not_overlap():
         groups_by_name(overriding("embeddings.weight"))
 
 
+@pytest.mark.parametrize("kind", ["muon", "nor_muon"])
+def test_cautious_decay_reaches_the_matrices_and_the_adamw_beside_them(kind):
+    assert set(option_by_name({"type": kind, "cautious_wd": True}, "cautious_wd").values()) == {True}
+
+
 def test_an_absolute_floor_stays_when_lr_is_overridden():
     assert schuss.load_recipe(SAMPLES["olmo-core"], lr=0.5).lr_at(11) == pytest.approx(1e-4)
 
@@ -149,7 +154,6 @@ def test_an_absolute_floor_stays_when_lr_is_overridden():
             None,
             "unknown class 'FusedOptimizerConfig'.*AdamWConfig",
         ),
-        ({"type": "muon", "cautious_wd": True}, None, "cautious_wd"),
         ({"type": "dion", "nesterov": True}, None, "nesterov"),
         ({"type": "muon", "group_overrides": [{"params": ["*"], "opts": {"mu": 0}}]}, None, r"opts\.mu"),
         ({"type": "adam", "weight_decay": 0.1}, None, "weight_decay"),

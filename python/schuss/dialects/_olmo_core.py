@@ -122,7 +122,8 @@ def _matrix_rule(rule: str, optim: Section, context: Context) -> Options:
         options["adjust_lr"] = optim.choice("adjust_lr", ("rms_norm", "spectral_norm"), absent)
         if optim.flag("flatten"):
             options["flatten"] = True
-        optim.refuse_if("cautious_wd", optim.flag("cautious_wd"), "cautious weight decay")
+        if optim.flag("cautious_wd"):  # The dion package gives it to its AdamW too.
+            options["cautious_wd"] = True
         optim.pass_over("use_triton")
     if rule == "muon":
         options |= {"momentum_sum": True, "ns_coefficients": "you", "epsilon": 1e-8}
