@@ -10,6 +10,7 @@ import os
 import traceback
 import warnings
 from collections import namedtuple
+from numbers import Number
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -103,9 +104,14 @@ def _launch(op, *args, **kwargs):
         seed = hash((generator.initial_seed(), generator.get_offset())) % 2**32
         generator.set_offset(generator.get_offset() + 4)
 
+    run = op
+    declared = (isinstance(argument.type, torch.TensorType) for argument in op._schema.arguments)
+    if any(is_tensor and isinstance(given, Number) for is_tensor, given in zip(declared, args, strict=False)):
+        run = op.overloadpacket  # A number that torch had wrapped in a tensor needs another overload.
+
     def on_cpu():
         own_args, own_kwargs = tree_map_only(torch.Tensor, _on_cpu, (args, kwargs))
-        call = functools.partial(op, *own_args, **own_kwargs)
+        call = functools.partial(run, *own_args, **own_kwargs)
         return call if seed is None else functools.partial(_with_seed, seed, call)
 
     if name.endswith("_"):
@@ -115,7 +121,7 @@ def _launch(op, *args, **kwargs):
     shapes = {id(tensor): _new_like(tensor, "meta") for tensor in tensors if tensor.is_cuda}
     shape_args, shape_kwargs = tree_map_only(torch.Tensor, lambda t: shapes.get(id(t), t), (args, kwargs))
     try:
-        result = op(*shape_args, **shape_kwargs)
+        result = run(*shape_args, **shape_kwargs)
     except NotImplementedError:  # The result's shape depends on values, so a GPU waits too.
         torch.cuda.current_stream().synchronize()
         return tree_map_only(torch.Tensor, torch.Tensor.cuda, on_cpu()())
