@@ -63,6 +63,7 @@ void derive(BoundParameter& entry, const Parameter& p, const Settings& settings,
                   .whole = layout.whole,
                   .first = layout.first,
                   .id = entry.record.id};
+  if (settings.matrix) entry.record.decay_factor = settings.matrix->decay_factor_of(layout.whole_shape);
   entry.matrix.reset(settings.matrix ? new BoundMatrix{layout.shape, layout.whole_shape, is_owned(p),
                                                        std::vector<TensorView>(layout.owned.size())}
                                      : nullptr);

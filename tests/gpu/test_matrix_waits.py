@@ -11,6 +11,8 @@ from support import assert_same_bits, snapshot
 
 pytestmark = [needs_gpu, pytest.mark.filterwarnings("ignore:schuss skipped", "ignore:Synchronization debug")]
 
+RAMP = {"shape": "linear", "start": 0.5, "end": 0.9, "length": 4}
+SPEEDRUN = {"row_equilibrate": True, "renormalize": True, "beta2": 0.9, "beta2_schedule": RAMP}
 RULES = [
     pytest.param("muon", {}, 0),
     pytest.param("normuon", {}, 0),
@@ -18,6 +20,7 @@ RULES = [
     pytest.param(
         "shampoo", {"precondition_frequency": 2, "use_merge_dims": False}, 1, marks=slow_if_emulated
     ),
+    pytest.param("dion2", {"momentum_schedule": RAMP}, 1, marks=slow_if_emulated),
     pytest.param("soap", {}, 1, marks=slow_if_emulated),
     pytest.param("galore_adamw", {"rank": 2}, 1, marks=slow_if_emulated),
     pytest.param("galore_adafactor", {"rank": 2}, 1, marks=slow_if_emulated),
@@ -53,12 +56,12 @@ def test_a_step_without_a_refresh_waits_at_most_once_and_never_inside_torch(rule
         assert (counts().waits, counts().device_waits) == (before.waits + waits, before.device_waits)
 
 
-@pytest.mark.parametrize("rule", ["muon", "normuon"])
-def test_replays_equal_eager_steps_with_a_changing_learning_rate_and_a_skip(rule):
+@pytest.mark.parametrize(("rule", "options"), [("muon", {}), ("muon", SPEEDRUN), ("normuon", {})])
+def test_replays_equal_eager_steps_with_a_changing_learning_rate_and_a_skip(rule, options):
     found = []
     for captured in (False, True):
         lr = torch.tensor(0.01, device="cuda")
-        params, optimizer = start(rule, lr=lr, capturable=True)
+        params, optimizer = start(rule, lr=lr, capturable=True, **options)
         step = optimizer.step
         if captured:
             graph = torch.cuda.CUDAGraph()

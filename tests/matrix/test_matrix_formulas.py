@@ -163,7 +163,8 @@ def test_normuon_follows_its_formula(shape, options, device):
         {"renormalize": True},
         {"beta2": 0.5},
         {"beta2": 0.9, "neuron_axis": "rows"},
-        {**NANOCHAT_STAGES, "cautious_wd": True},
+        {"adjust_weight_decay": True},
+        {**NANOCHAT_STAGES, "cautious_wd": True, "adjust_weight_decay": True},
     ],
     ids=str,
 )
@@ -171,6 +172,17 @@ def test_muon_follows_nanochats_formula(shape, options, device):
     opt = schuss.Muon(parameters(device, [shape]), **RATES, **options, **NANOCHAT_ITERATION)
 
     assert_follows(opt, formulas.nanochat, options, 6, 2e-5)
+
+
+def test_an_adjusted_decay_follows_the_shape_of_a_parameters_matrices(device):
+    params = parameters(device, [(18, 2), (2, 18, 1)])
+    opt = schuss.Muon(params, **RATES, adjust_weight_decay=True, num_heads=9, flatten=False)
+    run(opt, [0], torch.zeros_like)
+
+    for p, start, k in zip(params, parameters(device, [(18, 2), (2, 18, 1)]), (1, 2**0.5), strict=True):
+        torch.testing.assert_close(p, start * (1 - 0.05 * 0.1 * k))
+    with pytest.raises(ValueError, match=r"parameter 0 has shape \(18, 2\).*'adjust_weight_decay'"):
+        schuss.Muon(params[:1], adjust_weight_decay=True, split_sizes=[16, 2])
 
 
 @pytest.mark.parametrize("scale", [1, 2.0**-22])

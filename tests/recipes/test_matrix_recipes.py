@@ -172,6 +172,16 @@ def test_an_entry_moves_a_parameter_to_the_other_side_and_to_that_sides_options(
     assert pick(options["lm_head.weight"], *keys) == ["muon", 0.02, 0.1, 1e-7, 0.95, 3]
 
 
+def test_the_speedruns_options_are_in_a_group_only_where_they_are_stated():
+    entries = [{"match": "up.weight", "renormalize": True}]
+    options = options_of(Net(), {"rule": "muon", "beta2": 0.9, "groups": entries})
+    found = [
+        {"beta2", "renormalize", "ns_margin"} & options[name].keys()
+        for name in ("up.weight", "down.weight", "up.bias")
+    ]
+    assert found == [{"beta2", "renormalize"}, {"beta2"}, set()]
+
+
 def test_total_steps_reaches_the_fallbacks_schedule():
     recipe = {"rule": "muon", "schedule": {"name": "cosine"}, "fallback": {"schedule": {"name": "linear"}}}
     rest, hidden = schuss.plan(Net(), recipe, lr=1, total_steps=8).groups
