@@ -108,6 +108,13 @@ def test_the_demo_races_recipes_and_measures_their_state(tmp_path):
     assert re.search(r"│ two .* 2 │\n│ one .* never │", output)
 
 
+def test_the_demos_seed_changes_the_run(tmp_path):
+    (tmp_path / "one.yaml").write_text("rule: adamw")
+    outputs = (run(f"demo --steps 1 --recipe one.yaml {seed}") for seed in ("", "--seed 0", "--seed 1"))
+    default, same, other = (figures(output, "one")[:2] for output in outputs)
+    assert default == same != other
+
+
 def test_a_bad_recipe_stops_the_race_before_it_starts(tmp_path):
     (tmp_path / "good.yaml").write_text("rule: adamw")
     (tmp_path / "bad.yaml").write_text("{rule: adamw, lr: -1}")

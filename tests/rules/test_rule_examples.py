@@ -27,7 +27,7 @@ def test_each_recipe_lowers_the_loss_in_the_demos_loop(name):
 
     assert {
         group["rule"] for group in opt.param_groups if "blocks.0.attn.out.weight" in group["param_names"]
-    } == {name}
+    } == {"muon" if name == "nanochat" else name}
     assert history.final_held_out < history.losses[0] - 0.5
 
 
@@ -43,3 +43,15 @@ def test_the_sophia_example_learns_and_leaves_sign_descent(capsys):
     first, last = re.findall(r"loss (\S+) +unclipped (\S+)", capsys.readouterr().out)
     assert float(last[0]) < float(first[0]) - 0.5
     assert 0 < float(last[1]) < 1
+
+
+def test_nanochats_momentum_rises_and_falls_for_the_matrices_alone():
+    groups = schuss.plan(GPT(), EXAMPLES / "recipes" / "nanochat.yaml", total_steps=1000).groups
+    for options in (group.options for group in groups):
+        if options["rule"] == "adamw":
+            assert not any(
+                options[key] for key in ("momentum_schedule", "weight_decay_schedule", "cautious_wd")
+            )
+            continue
+        momentum = schuss.Recipe(lr=1, schedule=options["momentum_schedule"]).lr_at
+        assert list(map(momentum, (0, 100, 350, 1000))) == pytest.approx([0.85, 0.97, 0.97, 0.9], abs=1e-4)
