@@ -22,7 +22,9 @@ double largest_value(const std::vector<ScheduleNode>& nodes) {
     largest = greater(largest, evaluate_schedule(nodes.data(), {at, at, at, at}));
   };
   for (const ScheduleNode& node : nodes) {
-    if (!has_arithmetic && node.op >= ScheduleNode::constant && node.op <= ScheduleNode::logarithm)
+    const bool is_shape = node.op >= ScheduleNode::constant && node.op <= ScheduleNode::logarithm;
+    // Under 'compose', the inner shape gives the position at which the next node goes on.
+    if (!has_arithmetic && is_shape && (&node + 1)->op > ScheduleNode::shift)
       largest = std::max({largest, node.op == ScheduleNode::constant ? 0 : node.start, node.end});
     for (const double shift : {-1, 0, 1}) sample(greater(std::abs(node.length) + shift, 0.0));
   }

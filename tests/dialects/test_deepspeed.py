@@ -9,6 +9,7 @@ from samples import SAMPLES, option_by_name, quietly, rates, small_model
 import schuss
 
 CYCLE = {"cycle_min_lr": 1e-4, "cycle_max_lr": 1e-3, "cycle_first_step_size": 7, "cycle_momentum": False}
+GROWING_MOMENTUM = {"cycle_momentum": None, "decay_mom_rate": 0.1, "decay_step_size": 5}
 SCHEDULERS = [
     ("WarmupLR", {"warmup_num_steps": 5}),
     ("WarmupLR", {"warmup_num_steps": 1, "warmup_min_lr": 1e-4, "warmup_max_lr": 5e-3}),
@@ -167,8 +168,8 @@ def test_a_config_without_an_optimizer_takes_the_programs():
         (config_with(params={"beta": [0.9, 0.9]}), "Did you mean 'betas'"),
         (config_with(scheduler={"type": "StepLR"}), "StepLR.*attach it"),
         (
-            config_with(scheduler={"type": "OneCycle", "params": CYCLE | {"cycle_momentum": None}}),
-            "cycle_momentum",
+            config_with(scheduler={"type": "OneCycle", "params": CYCLE | GROWING_MOMENTUM}),
+            "decay_mom_rate",
         ),
         (config_with(fp16={"enable": True}), "Did you mean 'enabled'"),
         ({"optimizer": {"type": "Adam"}, "gradient_cliping": 5}, "Did you mean 'gradient_clipping'"),

@@ -185,7 +185,6 @@ def test_what_may_surprise_is_a_warning(config, message):
     ("config", "cause"),
     [
         (megatron("muon", "--muon-scale-mode spectral"), "--muon-scale-mode"),
-        (deepspeed({"per_head_muon": True}), "per_head_muon"),
         (deepspeed({"ns_method": "svd"}), "ns_method"),
     ],
 )

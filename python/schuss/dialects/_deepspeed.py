@@ -162,7 +162,8 @@ def _muon(params: Section, context: Context) -> Options:
         },
     }
     params.choice("ns_method", ("gram", "standard"), None)  # Two ways to compute one function.
-    params.refuse_if("per_head_muon", params.flag("per_head_muon"), "a search for the attention heads")
+    if params.flag("per_head_muon"):
+        options["per_head_muon"] = True
     params.pass_over("torch_adam")
     context.warn_of_unread(params)
     entries = split(options, {"not": [{"ndim": [0, 1]}, {"match": _NOT_HIDDEN}]}, context)

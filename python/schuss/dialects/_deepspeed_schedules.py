@@ -1,7 +1,8 @@
 """DeepSpeed's own schedulers."""
 
+from schuss import _engine
 from schuss.dialects._context import Context
-from schuss.dialects._schedules import Schedule, power_law, ratio, sequence, shape
+from schuss.dialects._schedules import Schedule, power_law, ratio, sequence, shape, shifted
 from schuss.dialects._section import Options, Section
 
 _OWN = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle")
@@ -17,10 +18,12 @@ def rate_and_schedule(scheduler: Section, rule: Options, context: Context) -> Op
         ) from None
     params = scheduler.section("params")
     total = context.total_steps()
+    betas: Options = {}
     if name == "LRRangeTest":
         lr, schedule = _range_test(params, context)
     elif name == "OneCycle":
-        lr, schedule = _one_cycle(params, rule, context)
+        lr, schedule = _one_cycle(params, context)
+        betas = _cycled_betas(params, rule["rule"])
         context.warn_of_keywords(params, None, "give the cycle its own length", "total_steps")
     else:
         lr, schedule = _warmup_family(name, params, rule.get("lr"), total, context)
@@ -29,7 +32,7 @@ def rate_and_schedule(scheduler: Section, rule: Options, context: Context) -> Op
     )
     params.check_all_read()
     context.warn_of_unread(scheduler)
-    return {"lr": lr, "schedule": schedule, "fixed_fields": ["lr"]}
+    return {"lr": lr, "schedule": schedule, "fixed_fields": ["lr"], **betas}
 
 
 def _warmup_family(
@@ -68,30 +71,42 @@ def _range_test(params: Section, context: Context) -> tuple[float, Schedule]:
     return context.lr(params.number("lr_range_test_min_lr", 1e-3)), rise
 
 
-def _one_cycle(params: Section, rule: Options, context: Context) -> tuple[float, Schedule]:
-    if params.flag("cycle_momentum", True) and rule["rule"] not in ("sgd", "muon"):
-        params.fail(
-            "cycle_momentum", "is on by default, and schuss has no schedule for betas. Set it to false."
-        )
-    params.pass_over("cycle_min_mom", "cycle_max_mom", "decay_mom_rate")
+def _one_cycle(params: Section, context: Context) -> tuple[float, Schedule]:
     lr = context.lr(params.number("cycle_max_lr"))
     low = ratio(params.number("cycle_min_lr"), lr)
+    rate, size = params.number("decay_lr_rate", 0.0), params.number("decay_step_size", 0)
+    return lr, _cycle(params, low, 1, power_law(size / rate, -1, low) if rate and size else low)
+
+
+def _cycled_betas(params: Section, rule: str) -> Options:
+    """The first update has the lowest momentum, and the second beta is 0.99 whatever the optimizer says."""
+    if not params.flag("cycle_momentum", True) or "betas" not in _engine.rule_defaults(rule):
+        params.pass_over("cycle_min_mom", "cycle_max_mom", "decay_mom_rate")
+        return {}
+    low, high = params.number("cycle_min_mom", 0.8), params.number("cycle_max_mom", 0.9)
+    grows = bool(params.number("decay_mom_rate", 0.0) and params.number("decay_step_size", 0))
+    params.refuse_if("decay_mom_rate", grows, "a momentum that grows past 1")
+    momentum = sequence([low, shifted(_cycle(params, high, low, high), 1)], [1])
+    return {"momentum_schedule": momentum, "beta2_schedule": 0.99}
+
+
+def _cycle(params: Section, start: float, turn: float, after: Schedule | float) -> Schedule:
     up = params.count("cycle_first_step_size", 2000, low=1)
     down = params.count("cycle_second_step_size") if "cycle_second_step_size" in params else up
     up_stairs = params.count("cycle_first_stair_count", 0)
     down_stairs = (
         params.count("cycle_second_stair_count") if "cycle_second_stair_count" in params else up_stairs
     )
-    rate, size = params.number("decay_lr_rate", 0.0), params.number("decay_step_size", 0)
-    after = power_law(size / rate, -1, low) if rate and size else low
-    halves = [_half_cycle(low, up, up_stairs, rising=True), _half_cycle(low, down, down_stairs, rising=False)]
-    return lr, sequence([*halves, after], [up, up + down])
+    out = _half_cycle(start, turn, up, up_stairs, is_first=True)
+    return sequence(
+        [out, _half_cycle(start, turn, down, down_stairs, is_first=False), after], [up, up + down]
+    )
 
 
-def _half_cycle(low: float, length: int, stairs: int, rising: bool) -> Schedule:
+def _half_cycle(start: float, turn: float, length: int, stairs: int, is_first: bool) -> Schedule:
     if not stairs or not length:
-        return shape("linear", low, 1, length) if rising else shape("linear", 1, low, length)
+        return shape("linear", start, turn, length) if is_first else shape("linear", turn, start, length)
     # Positions are multiplied by the number of stairs, so that each edge is an exact whole number.
     top = length * stairs
-    position = shape("linear", 0, stairs, 1) if rising else shape("linear", top, top - stairs, 1)
-    return {"compose": [shape("linear", low, 1, top, stair=length), position | {"hold": False}]}
+    position = shape("linear", 0, stairs, 1) if is_first else shape("linear", top, top - stairs, 1)
+    return {"compose": [shape("linear", start, turn, top, stair=length), position | {"hold": False}]}
