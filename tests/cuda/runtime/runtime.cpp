@@ -89,8 +89,8 @@ void emulated_counts(std::size_t* out) {
 // Errors and the device.
 
 /// Each <<<...>>> starts with this, so a kernel of torch's that has not been replaced is an error.
-unsigned __cudaPushCallConfiguration(dim3, dim3, std::size_t,
-                                     void*) {  // NOLINT(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+unsigned __cudaPushCallConfiguration(dim3, dim3, std::size_t, void*) {
   return fail(cudaErrorNoKernelImageForDevice);
 }
 
