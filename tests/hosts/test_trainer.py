@@ -75,12 +75,15 @@ def test_optim_chooses_the_rule_as_in_the_stock_trainer(trainers, optim, monkeyp
         if optim == "stable_adamw":  # whose import fails with triton and no GPU
             patch.setitem(sys.modules, "triton", None)
         pytest.importorskip(package.get(optim, "torch"))
+    # RMSprop's first steps are ten times its rate, also where a gradient is little more than rounding noise.
+    rate = {"learning_rate": 1e-4} if optim == "rmsprop" else {}
     ours, stock = (
-        make(optim=optim, lr_scheduler_type="constant") for make in (trainers.ours, trainers.stock)
+        make(optim=optim, lr_scheduler_type="constant", **rate) for make in (trainers.ours, trainers.stock)
     )
     for trainer in (ours, stock):
         trainer.model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)  # its noise would be scaled up
-    assert_same_training(trained(ours), trained(stock), ("loss",))
+        trained(trainer).optimizer.eval()  # The stock Trainer leaves Schedule-Free in train mode.
+    assert_same_training(ours, stock, ("loss",))
 
 
 @pytest.mark.parametrize("limit", [0.5, 0])
