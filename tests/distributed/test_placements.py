@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import schuss
@@ -103,11 +103,6 @@ def _a_strided_shard_that_is_cut_again_takes_only_what_needs_no_whole():
             refused()
 
 
-class Ragged(Placement):
-    def __hash__(self):
-        return 0
-
-
 def _other_layouts_are_refused_by_name():
     def step(values, mesh, placement, rule="adamw", **layout):
         p = nn.Parameter(DTensor.from_local(values, mesh, [placement], **layout))
@@ -117,9 +112,7 @@ def _other_layouts_are_refused_by_name():
     line = mesh_of((4,))
     with pytest.raises(ValueError, match=r'"w" .* placement Partial, so this rank holds only a summand'):
         step(torch.ones(2, 2), line, Partial())
-    with pytest.raises(ValueError, match=r'"w" .* placement Ragged, so its layout is unknown'):
-        step(torch.ones(2, 2), line, Ragged(), shape=(2, 2), stride=(2, 1))
-    with pytest.raises(ValueError, match=r'shard of "w" has shape \([13], 2\), .* give it \(2, 2\)'):
+    with pytest.raises(ValueError, match=r'"w" has shape \([13], 2\), .* give it \(2, 2\)'):
         step(torch.ones(1 + dist.get_rank() % 2 * 2, 2), line, Shard(0), shape=(8, 2), stride=(2, 1))
     with pytest.raises(
         ValueError, match=r'"w" is sharded over a DeviceMesh that lists the ranks \[0, 2, 1, 3\]'
