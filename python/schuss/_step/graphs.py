@@ -21,6 +21,10 @@ def check_loss_scale(scale: Tensor, groups: Sequence[Group]) -> None:
         )
 
 
+def _number(lr: object) -> float | None:
+    return float(lr) if isinstance(lr, Tensor | Real) else None
+
+
 def _same_format(old: Tensor, new: object) -> bool:
     return isinstance(new, Tensor) and (old.shape, old.dtype, old.device) == (
         new.shape,
@@ -51,7 +55,7 @@ class CapturedTensors:
             if group["lr"] not in self._scalars or "lr" in group.get("fixed_fields", ()):
                 continue
             other = first.setdefault(group["lr"], number)
-            if float(loaded.get("lr", group["lr"])) != float(saved[other].get("lr", group["lr"])):
+            if _number(loaded.get("lr", group["lr"])) != _number(saved[other].get("lr", group["lr"])):
                 raise ValueError(
                     f"groups {other} and {number} have different 'lr' in the state dict, but share one "
                     "tensor in a CUDA graph. Give each group its own, or load before the capture."
@@ -72,7 +76,7 @@ class CapturedTensors:
 @torch.no_grad()
 def keep_tensor_rates(before: Sequence[Group], loaded: Sequence[Group]) -> None:
     """Puts each loaded `lr` into the tensor that its group had, which a scheduler or a graph may hold too."""
-    values = [float(new["lr"]) if isinstance(new["lr"], Tensor | Real) else None for new in loaded]
+    values = [_number(new["lr"]) for new in loaded]
     filled: dict[Tensor, float] = {}
     for old, new, value in zip(before, loaded, values, strict=True):
         lr = old["lr"]
