@@ -54,6 +54,8 @@ MODELS: dict[str, Shapes] = {
     "gpt2-700m": _gpt2(width=1280, layers=32),
     "llama-1b": _llama(width=2048, layers=16, key_width=512, hidden=8192, vocabulary=128256),
     "2000x1024": _stack({"weight": (1024,)}, layers=2000),
+    "148x8": _stack({"weight": (8,)}, layers=148),
+    "2000x8": _stack({"weight": (8,)}, layers=2000),
 }
 
 
