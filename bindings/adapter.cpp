@@ -2,23 +2,15 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
 namespace schuss::python {
 namespace {
 
-/// The fields of `Placement` in _step/driver.py.
-constexpr int kShard = 0, kShardedOver = 1, kCounted = 2, kCourier = 3, kOwner = 4, kPlacements = 5;
-
-Shape to_shape(nb::handle sequence) {
-  const nb::tuple tuple =
-      PyTuple_Check(sequence.ptr()) ? nb::borrow<nb::tuple>(sequence) : nb::tuple(sequence);
-  std::array<std::int64_t, Shape::kMaxDimensions + 1> extents;
-  const std::size_t size = std::min(tuple.size(), extents.size());
-  for (std::size_t i = 0; i < size; ++i) extents[i] = nb::cast<std::int64_t>(tuple[i]);
-  return Shape(std::span(extents.data(), size));
-}
+/// Parameters whose tensors are prefetched together.
+constexpr std::size_t kBlock = 32;
 
 /// A tensor's hash is its address, and having Python say so would cost more than the rest of its reading.
 nb::object state_of(nb::handle state, nb::handle parameter) {
@@ -28,17 +20,29 @@ nb::object state_of(nb::handle state, nb::handle parameter) {
   return nb::borrow(entries);
 }
 
-/// The local tensor of a DTensor, and anything else as it is.
-nb::object local_tensor(nb::handle tensor) {
-  static const nb::handle name = interned("_local_tensor");
-  return is_tensor_or_parameter(tensor) ? nb::borrow(tensor) : nb::getattr(tensor, name, tensor);
-}
-
 }  // namespace
 
 Shard to_shard(nb::handle shard) {
-  const auto fields = nb::cast<nb::tuple>(shard);
-  return {to_shape(fields[0]), to_shape(fields[1]), nb::cast<bool>(fields[2])};
+  using Extents = std::vector<std::int64_t>;
+  return {Shape(nb::cast<Extents>(shard[0])), Shape(nb::cast<Extents>(shard[1])), nb::cast<bool>(shard[2])};
+}
+
+void Adapter::read_placements(const nb::object& source) {
+  placements_source_.reset();
+  placements_.clear();
+  couriers_.clear();
+  for (const nb::handle own : source) {
+    const nb::object courier = own.attr("courier");
+    const auto known = std::ranges::find_if(couriers_, [&](const auto& other) { return other.is(courier); });
+    placements_.push_back(
+        {own.attr("shard").is_none() ? std::nullopt : std::optional(to_shard(own.attr("shard"))),
+         nb::cast<std::uint32_t>(own.attr("sharded_over")), nb::cast<bool>(own.attr("counted")),
+         courier.is_none()          ? nullptr
+         : known != couriers_.end() ? &*known
+                                    : &couriers_.emplace_back(courier),
+         nb::cast<int>(own.attr("owner")), own.attr("placements")});
+  }
+  placements_source_ = source;
 }
 
 void Adapter::read(const nb::list& groups, const nb::dict& state, nb::handle driver, bool needs_grad,
@@ -47,53 +51,59 @@ void Adapter::read(const nb::list& groups, const nb::dict& state, nb::handle dri
   driver_ = nb::borrow(driver);
   state_ = state;
   in_place_ = nb::cast<bool>(driver.attr(interned("reads_in_place")));
-  placements_ = driver.attr(interned("placements"));
+  if (const nb::object own = driver.attr(interned("placements")); !own.is(placements_source_))
+    read_placements(own);
   const auto as_list = [](const nb::object& items) {
     return !items ? nb::list() : PyList_Check(items.ptr()) ? nb::borrow<nb::list>(items) : nb::list(items);
   };
-  const nb::handle grad = interned("grad");
   count_ = 0;
   for (std::size_t number = 0; number < groups.size(); ++number) {
     const nb::object group = groups[number];
     const nb::list parameters = as_list(group[interned("params")]);
     const nb::list names = as_list(item(group, interned("param_names")));
     const nb::object flag = item(group, interned("main_grad"));
-    const nb::handle main_grad = flag && nb::bool_(flag) ? interned("main_grad") : nb::handle();
-    const auto read_one = [&](std::size_t position) {
-      if (position >= parameters.size()) throw nb::index_error();
-      Held& held = held_.emplace_back(Held{count_ + position, parameters[position], group});
-      if (names.size() == parameters.size()) held.name = names[position];
-      held.grad = needs_grad && main_grad ? nb::getattr(held.parameter, main_grad, nb::none()) : nb::none();
-      if (needs_grad && held.grad.is_none()) held.grad = nb::getattr(held.parameter, grad);
-      add(held, number, needs_grad);
-    };
-    position_.resize(std::max(position_.size(), count_ + parameters.size()));
+    const bool main_grad = flag && nb::bool_(flag);
     for (std::size_t i = 0; i < (only ? only->size() : parameters.size()); ++i) {
-      if (!only && i + 4 < parameters.size()) prefetch(PyList_GET_ITEM(parameters.ptr(), i + 4));
-      if (!only || (*only)[i].first == number) read_one(only ? (*only)[i].second : i);
+      const auto [in_group, position] = only ? (*only)[i] : ParameterIndex(number, i);
+      if (in_group != number || position >= parameters.size()) continue;
+      Held& held =
+          held_.emplace_back(Held{count_ + position, number, main_grad, parameters[position], group});
+      if (names.size() == parameters.size()) held.name = names[position];
     }
     count_ += parameters.size();
   }
+  position_.resize(count_);
+  const nb::handle grad = interned("grad");
+  for (std::size_t first = 0; first < held_.size(); first += kBlock) {
+    for (Held& held : prefetched(first, &Held::parameter)) {
+      if (needs_grad && held.main_grad) held.grad = nb::getattr(held.parameter, "main_grad", nb::none());
+      if (needs_grad && held.grad.is_none()) held.grad = nb::getattr(held.parameter, grad);
+    }
+    for (Held& held : prefetched(first, &Held::grad)) add(held, needs_grad);
+  }
 }
 
-void Adapter::add(Held& held, std::size_t group, bool needs_grad) {
-  Parameter parameter = {.group = group, .id = held.id};
-  position_[held.id] = held_.size() - 1;
-  nb::object placements = nb::none();
-  if (!placements_.is_none()) {
-    const auto placement = nb::cast<nb::tuple>(placements_[held.id]);
-    if (!placement[kShard].is_none()) parameter.shard = &shards_.emplace_back(to_shard(placement[kShard]));
-    parameter.sharded_over = nb::cast<std::uint32_t>(placement[kShardedOver]);
-    parameter.counted = nb::cast<bool>(placement[kCounted]);
-    if (const nb::object courier = placement[kCourier]; !courier.is_none()) {
-      const auto known =
-          std::ranges::find_if(couriers_, [&](const auto& other) { return other.is(courier); });
-      parameter.courier = known != couriers_.end() ? &*known : &couriers_.emplace_back(courier);
-      parameter.owner = nb::cast<int>(placement[kOwner]);
-    }
-    placements = placement[kPlacements];
+std::span<Adapter::Held> Adapter::prefetched(std::size_t first, nb::object Held::*member) {
+  const std::span block(&held_[first], std::min(kBlock, held_.size() - first));
+  for (const Held& held : block) {
+    if (held.*member && block.size() > 1) objects_.push_back(held.*member);
   }
-  held.is_dtensor = !placements.is_none();
+  prefetch(objects_);
+  return block;
+}
+
+void Adapter::add(Held& held, bool needs_grad) {
+  Parameter parameter = {.group = held.group_number, .id = held.id};
+  position_[held.id] = &held - held_.data();
+  if (!placements_.empty()) {
+    const Placement& own = placements_.at(held.id);
+    parameter.shard = own.shard ? &*own.shard : nullptr;
+    parameter.sharded_over = own.sharded_over;
+    parameter.counted = own.counted;
+    parameter.courier = own.courier;
+    parameter.owner = own.owner;
+    held.is_dtensor = !own.placements.is_none();
+  }
   const bool is_sliced = parameter.shard != nullptr && !held.is_dtensor;
   const bool is_idle = needs_grad && held.grad.is_none() && !is_sliced;
   if (is_idle && parameter.sharded_over == 0) return;
@@ -103,7 +113,7 @@ void Adapter::add(Held& held, std::size_t group, bool needs_grad) {
   if (!held.state) held.state = item(state_, held.parameter);  // A subclass may have a hash of its own.
   if (held.name) nb::try_cast(held.name, parameter.name);
 
-  if (!in_place_ || is_sliced || !read_in_place(held, placements, parameter)) {
+  if (!in_place_ || is_sliced || !read_in_place(held, parameter)) {
     const std::string name = describe(held);
     held.stand_in = driver_.attr("localize")(held.id, held.parameter, held.grad, held.group, name);
     if (held.stand_in.is_none()) return;
@@ -113,22 +123,23 @@ void Adapter::add(Held& held, std::size_t group, bool needs_grad) {
   }
   held.device = parameter.weight.device;
   parameters_.push_back(parameter);
+  originals_.append(held.parameter);
 }
 
-bool Adapter::read_in_place(Held& held, nb::handle placements, Parameter& parameter) {
+bool Adapter::read_in_place(const Held& held, Parameter& parameter) {
   static const nb::handle is_neg = interned("is_neg");
-  const std::optional<TensorView> weight =
-      try_view(held.is_dtensor ? local_tensor(held.parameter) : held.parameter);
+  const std::optional<TensorView> weight = try_view(held.local(held.parameter));
   if (!weight) return false;
   parameter.weight = *weight;
   if (held.grad.is_none()) return true;
-  nb::object grad = held.grad;
   if (held.is_dtensor) {
-    static const nb::handle names[] = {interned("_spec"), interned("placements")};
-    const nb::object spec = nb::getattr(grad, names[0], nb::none());
-    if (spec.is_none() || !nb::getattr(spec, names[1]).equal(placements)) return false;
-    grad = local_tensor(grad);
+    Placement& own = placements_[held.id];
+    const nb::handle spec = dtensor_spec(held.grad);
+    if (!spec || (!spec.is(own.grad_spec) && !spec.attr(interned("placements")).equal(own.placements)))
+      return false;
+    if (!spec.is(own.grad_spec)) own.grad_spec = nb::borrow(spec);
   }
+  const nb::handle grad = held.local(held.grad);
   parameter.grad = try_view(grad);
   // Neither a ZeroTensor nor a lazily negated gradient holds its own values.
   return parameter.grad && parameter.grad->data != nullptr && grad.attr(is_neg)().is(Py_False);
@@ -136,16 +147,10 @@ bool Adapter::read_in_place(Held& held, nb::handle placements, Parameter& parame
 
 void Adapter::release() {
   parameters_.clear();
-  shards_.clear();
-  couriers_.clear();
   held_.clear();
-  driver_ = state_ = placements_ = {};
-}
-
-nb::list Adapter::originals() const {
-  nb::list tensors;
-  for (const Parameter& p : parameters_) tensors.append(held_[position_[p.id.value_or(0)]].parameter);
-  return tensors;
+  prefetched_ = 0;
+  originals_ = {};
+  driver_ = state_ = {};
 }
 
 std::string Adapter::describe(const Held& held) {
@@ -159,6 +164,7 @@ nb::object Adapter::stand_in(const Held& held) const {
 }
 
 std::optional<TensorView> Adapter::find(std::size_t id, const char* name) {
+  for (; prefetched_ <= position_[id]; prefetched_ += kBlock) prefetched(prefetched_, &Held::state);
   const Held& own = held(id);
   nb::object tensor;
   if (own.stand_in) {
@@ -167,7 +173,7 @@ std::optional<TensorView> Adapter::find(std::size_t id, const char* name) {
     tensor = item(own.state, interned(name));
   }
   if (!tensor || tensor.is_none()) return std::nullopt;
-  std::optional<TensorView> found = try_view(own.is_dtensor ? local_tensor(tensor) : tensor);
+  std::optional<TensorView> found = try_view(own.local(tensor));
   if (found && (own.stand_in || found->device == own.device)) return found;
   if (!own.stand_in) tensor = driver_.attr("adopt")(own.parameter, name);
   return view(tensor, "the state '" + std::string(name) + "' of " + describe(own));

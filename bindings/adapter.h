@@ -62,7 +62,7 @@ class Adapter final : public Allocator {
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   [[nodiscard]] std::size_t parameter_count() const { return count_; }
   /// torch's tensors for `parameters()`.
-  [[nodiscard]] nb::list originals() const;
+  [[nodiscard]] nb::list originals() const { return originals_; }
 
   std::optional<TensorView> find(std::size_t id, const char* name) override;
   TensorView create(std::size_t id, const StateSpec& spec, Device device) override;
@@ -71,28 +71,52 @@ class Adapter final : public Allocator {
   void* stream(Device device) override;
 
  private:
-  struct Held {
-    std::size_t id;
-    nb::object parameter, group, name = {}, grad = {}, state = {}, stand_in = {};
-    bool is_dtensor = false;
-    Device device = {};
+  /// `Placement` of _step/driver.py.
+  struct Placement {
+    std::optional<Shard> shard;
+    std::uint32_t sharded_over;
+    bool counted;
+    Courier* courier;
+    int owner;
+    nb::object placements;
+    nb::object grad_spec = {};  ///< The last gradient's, which had those placements.
   };
 
-  void add(Held& held, std::size_t group, bool needs_grad);
+  struct Held {
+    std::size_t id, group_number;
+    bool main_grad;
+    nb::object parameter, group, name = {}, grad = nb::none(), state = {}, stand_in = {};
+    bool is_dtensor = false;
+    Device device = {};
+
+    [[nodiscard]] nb::handle local(nb::handle tensor) const {
+      return is_dtensor ? local_tensor(tensor) : tensor;
+    }
+  };
+
+  void read_placements(const nb::object& source);
+  /// The block of `held_` that starts at `first`, with this member of each on its way into the cache.
+  std::span<Held> prefetched(std::size_t first, nb::object Held::*member);
+  void add(Held& held, bool needs_grad);
   /// Fills in the weight and the gradient, if the engine can use them where they lie.
-  static bool read_in_place(Held& held, nb::handle placements, Parameter& parameter);
+  bool read_in_place(const Held& held, Parameter& parameter);
   [[nodiscard]] Held& held(std::size_t id) { return held_[position_[id]]; }
   [[nodiscard]] nb::object stand_in(const Held& held) const;
   [[nodiscard]] static std::string describe(const Held& held);
 
-  nb::object driver_, state_, placements_;
+  // These last as long as the driver.
+  nb::object placements_source_;
+  std::vector<Placement> placements_;
+  std::deque<PythonCourier> couriers_;
+
+  nb::object driver_, state_;
   bool in_place_ = true;
-  std::size_t count_ = 0;
+  std::size_t count_ = 0, prefetched_ = 0;
   std::vector<Held> held_;
   std::vector<std::size_t> position_;  ///< In `held_`, by id.
   std::vector<Parameter> parameters_;
-  std::deque<Shard> shards_;
-  std::deque<PythonCourier> couriers_;
+  nb::list originals_;
+  std::vector<nb::handle> objects_;
 };
 
 }  // namespace schuss::python

@@ -55,7 +55,9 @@ const std::vector<Group>& GroupReader::read(const nb::list& groups) {
       if (!PyUnicode_Check(key.ptr())) continue;
       std::string_view option;
       const bool used = nb::try_cast(key, option) && is_option(name, option);
-      items_[i].push_back({nb::borrow(key), used && std::ranges::count(kFrontEnd, option) == 0});
+      const bool is_front_end = used && std::ranges::count(kFrontEnd, option) > 0;
+      if (is_front_end) groups_[i].options[option] = false;  // An alias may preset it.
+      items_[i].push_back({nb::borrow(key), used && !is_front_end});
     }
     refresh(entries, items_[i], groups_[i]);
   }
@@ -67,14 +69,14 @@ Options read_group(nb::handle group, const std::string& rule) {
 }
 
 nb::bytes signature(const nb::list& groups) {
-  const nb::handle names[] = {interned("requires_grad"), interned("dtype"), interned("device")};
+  const nb::handle requires_grad = interned("requires_grad");
   std::vector<std::intptr_t> words;
   for (const nb::handle group : groups) {
     words.push_back(0);
     for (const nb::handle parameter : group[interned("params")]) {
       words.push_back(reinterpret_cast<std::intptr_t>(parameter.ptr()));
       words.push_back(reinterpret_cast<std::intptr_t>(Py_TYPE(parameter.ptr())));
-      for (const nb::handle name : names) words.push_back(nb::hash(nb::getattr(parameter, name)));
+      words.push_back(nb::getattr(parameter, requires_grad).is(Py_True) ? 1 : 2);
     }
   }
   return nb::bytes(words.data(), std::span(words).size_bytes());

@@ -33,7 +33,7 @@ class GroupReader {
 
 Options read_group(nb::handle group, const std::string& rule);
 
-/// Differs if any parameter is another object, or has another class, dtype, device or `requires_grad`.
+/// Differs if any parameter is another object, or has another class or `requires_grad`.
 nb::bytes signature(const nb::list& groups);
 
 }  // namespace schuss::python

@@ -2,8 +2,9 @@
 
 #include <nanobind/ndarray.h>
 
+#include <structmember.h>
+
 #include <algorithm>
-#include <cstring>
 #include <unordered_map>
 
 #include "schuss/value.h"
@@ -35,7 +36,11 @@ struct Exchange {
 struct Torch {
   PyTypeObject *tensor, *parameter;
   const Exchange* exchange;
+  bool has_known_layout;  ///< Whether `impl_of` is right. Only prefetching relies on it.
 };
+
+/// torch keeps a pointer to a tensor's TensorImpl right after the object's header.
+void** impl_of(nb::handle tensor) { return *reinterpret_cast<void***>(tensor.ptr() + 1); }
 
 const Torch& torch() {
   // Not a guarded static: importing may release the GIL, and another thread would then wait holding it.
@@ -52,8 +57,10 @@ const Torch& torch() {
     throw Error(
         "this torch does not offer version 1 of DLPack's exchange table. Install torch 2.11 or later.");
   }
+  const nb::object sample = tensor();
+  const bool has_known_layout = PyLong_AsVoidPtr(sample.attr("_cdata").ptr()) == impl_of(sample);
   return known = {reinterpret_cast<PyTypeObject*>(tensor.ptr()),
-                  reinterpret_cast<PyTypeObject*>(parameter.ptr()), exchange};
+                  reinterpret_cast<PyTypeObject*>(parameter.ptr()), exchange, has_known_layout};
 }
 
 /// In the order of DType.
@@ -61,10 +68,47 @@ constexpr std::pair<Code, std::uint8_t> kTypes[] = {{Code::Float, 32}, {Code::Bf
                                                     {Code::Float, 64}, {Code::Int, 32},    {Code::Int, 16},
                                                     {Code::Int, 8},    {Code::UInt, 8}};
 
-}  // namespace
-
 bool is_tensor_or_parameter(nb::handle object) {
   return Py_TYPE(object.ptr()) == torch().tensor || Py_TYPE(object.ptr()) == torch().parameter;
+}
+
+/// Reads one of DTensor's `__slots__`, without touching the object in it. Null if there is none.
+class Slot {
+ public:
+  explicit Slot(const char* name) : name_(name) {}
+
+  nb::handle operator()(nb::handle object) {
+    if (!object.type().is(type_)) {
+      if (is_tensor_or_parameter(object) || object.is_none()) return {};
+      const nb::object member = nb::getattr(object.type(), interned(name_), nb::none());
+      if (Py_TYPE(member.ptr()) != &PyMemberDescr_Type) return {};
+      offset_ = reinterpret_cast<PyMemberDescrObject*>(member.ptr())->d_member->offset;
+      type_ = object.type().inc_ref();
+    }
+    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset_);
+  }
+
+ private:
+  const char* name_;
+  nb::handle type_;
+  Py_ssize_t offset_ = 0;
+};
+
+void prefetch_lines(const void* start, int lines) {
+  for (int line = 0; line < lines; ++line) __builtin_prefetch(static_cast<const char*>(start) + 64 * line);
+}
+
+}  // namespace
+
+nb::handle local_tensor(nb::handle tensor) {
+  static Slot slot("_local_tensor");
+  const nb::handle local = slot(tensor);
+  return local ? local : tensor;
+}
+
+nb::handle dtensor_spec(nb::handle tensor) {
+  static Slot slot("_spec");
+  return slot(tensor);
 }
 
 bool is_plain(nb::handle object) {
@@ -99,13 +143,27 @@ std::optional<TensorView> try_view(nb::handle tensor) {
   return result;
 }
 
-void prefetch(nb::handle object) {
-  if (!is_tensor_or_parameter(object)) return;
-  // torch keeps a pointer to its own record right after the object's header. Were that to change, this would
-  // only fetch something useless.
-  const char* record = nullptr;
-  std::memcpy(static_cast<void*>(&record), object.ptr() + 1, sizeof record);
-  for (int line = 0; line < 3; ++line) __builtin_prefetch(record + 64 * line);
+void prefetch(std::vector<nb::handle>& objects) {
+  // Each loop follows one more pointer, for all objects, so that the waits for memory overlap.
+  for (const nb::handle object : objects) prefetch_lines(object.ptr(), 1);
+  for (const nb::handle object : objects) {
+    if (PyDict_Check(object.ptr())) prefetch_lines(reinterpret_cast<PyDictObject*>(object.ptr())->ma_keys, 3);
+  }
+  for (std::size_t i = 0, given = objects.size(); i < given; ++i) {
+    PyObject* entry = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(objects[i].ptr(), &at, nullptr, &entry) != 0;)
+      prefetch_lines(objects.emplace_back(entry).ptr(), 2);
+  }
+  for (nb::handle& object : objects) {
+    if (!PyDict_Check(object.ptr())) prefetch_lines((object = local_tensor(object)).ptr(), 1);
+  }
+  std::erase_if(objects, [](nb::handle object) { return !is_tensor_or_parameter(object); });
+  for (const nb::handle object : objects) prefetch_lines(impl_of(object), 4);
+  // The storage and autograd's record.
+  for (std::size_t i = 0; i < objects.size() && torch().has_known_layout; ++i) {
+    for (const int word : {2, 3}) prefetch_lines(impl_of(objects[i])[word], 2);
+  }
+  objects.clear();
 }
 
 TensorView view(nb::handle tensor, const std::string& what) {

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <vector>
 
 #include "schuss/algebra.h"
 
@@ -14,12 +15,16 @@ namespace nb = nanobind;
 /// Whether the object is a tensor whose values lie in its own memory. A subclass that has a
 /// `__torch_dispatch__`, such as DTensor, may keep them anywhere.
 bool is_plain(nb::handle object);
-bool is_tensor_or_parameter(nb::handle object);
+/// The local tensor of a DTensor, and anything else as it is.
+nb::handle local_tensor(nb::handle tensor);
+/// Null for anything but a DTensor.
+nb::handle dtensor_spec(nb::handle tensor);
 
 /// The tensor's memory, unless that is not a dense row-major array of a known type on a known device.
 std::optional<TensorView> try_view(nb::handle tensor);
-/// Starts bringing into the cache what try_view will read, if the object is a tensor.
-void prefetch(nb::handle object);
+/// Starts bringing into the cache what try_view will read of these tensors, DTensors and dictionaries of
+/// them, and empties the list. Waiting for each of torch's records in turn would be most of a small step.
+void prefetch(std::vector<nb::handle>& objects);
 /// Throws Error, naming `what`, where try_view gives nothing.
 TensorView view(nb::handle tensor, const std::string& what);
 

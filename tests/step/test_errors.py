@@ -89,6 +89,7 @@ BAD_PARAMETERS = {
     "is an expanded view": lambda good: with_grad(good.clone().expand(2, 4, 4)),
     "has 9 dimensions": lambda good: with_grad(good.new_ones([1] * 9)),
     "has no memory": lambda good: without_memory(with_grad(good.clone())),
+    "has no memory behind": lambda good: without_memory(with_grad(good.clone().t())),
     "has a gradient without": lambda good: with_grad(good.clone(), without_memory(good.clone())),
     "is an expanded view, or": lambda good: with_grad(good.flatten().clone().unfold(0, 4, 2)),
 }

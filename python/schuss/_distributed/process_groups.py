@@ -67,7 +67,7 @@ class ProcessGroups:
             return None
         # A plan holds on to its parameters, so their ids cannot come to mean others.
         signature = [_engine.signature(groups), *(group.get(key) for group in groups for key in _LAID_OUT)]
-        if signature != self._signature:
+        if signature != self._signature or (self._layout is not None and self._layout.is_stale()):
             self._layout = self._lay_out(groups, rule)
             self._signature = signature
         return self._layout

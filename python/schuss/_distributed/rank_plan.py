@@ -185,6 +185,7 @@ class RankPlan:
 
     def __init__(self, groups: list[Group], process_groups: ProcessGroups, rule: str) -> None:
         self.agreed = False
+        self._split_up: list[PlacedParameter] = []
         self._axes: dict[tuple[int, ...], Axis] = {}
         self._axis_of_group: dict[ProcessGroup | None, Axis] = {}
         self._meshes: dict[tuple[Axis, str], DeviceMesh] = {}
@@ -225,6 +226,10 @@ class RankPlan:
             for axis in placed.spans
         )
 
+    def is_stale(self) -> bool:
+        """ZeRO-1's meshes and buckets go by dtype and device."""
+        return any(placed.seen != (placed.param.dtype, placed.param.device) for placed in self._split_up)
+
     def _axis(self, group: ProcessGroup | None) -> Axis:
         if group not in self._axis_of_group:
             axis = Axis(group)
@@ -256,6 +261,7 @@ class RankPlan:
         placement = Shard(_dim_to_cut(param.shape, sharers.size)) if param.ndim else Replicate()
         placed.local_shard = LocalShard.of(param.shape, self._meshes[key], [placement])
         placed.spans, placed.sharers = [sharers], sharers
+        self._split_up.append(placed)
 
     def _find_owners(self, groups: list[Group], process_groups: ProcessGroups, rule: str) -> None:
         is_matrix = [_engine.is_matrix_rule(group, rule) for group in groups]

@@ -57,6 +57,10 @@ def _plain_copy(tensor: Tensor) -> Tensor:
     return copy
 
 
+def _is_freed(tensor: Tensor) -> bool:
+    return _engine.is_plain(tensor) and not tensor.untyped_storage().nbytes()
+
+
 def _readable(tensor: Tensor) -> Tensor:
     """The tensor's values in contiguous memory. A ZeroTensor has no memory at all."""
     if _engine.is_plain(tensor) and not tensor._is_zerotensor():
@@ -68,6 +72,8 @@ def check_parameter(param: Tensor, grad: Tensor | None, name: str) -> None:
     check_plain(param, name)
     if grad is not None:
         check_plain(grad, f"the gradient of {name}")
+    if not param.is_contiguous() and _is_freed(param):
+        raise ValueError(f"{name} has no memory behind it. Materialise it before the step.")
     if not param.is_contiguous() and shared_memory.overlaps_itself(param):
         raise ValueError(f"{name} is an expanded view, or its elements share memory otherwise. Clone it.")
 
@@ -100,7 +106,7 @@ Shard = tuple[Sequence[int], Sequence[int], bool]  # the fields of schuss::Shard
 
 
 class Placement(NamedTuple):
-    """A parameter's fields of schuss::Parameter among many ranks. The bindings read them by position."""
+    """A parameter's fields of schuss::Parameter among many ranks."""
 
     shard: Shard | None
     sharded_over: int
@@ -197,7 +203,7 @@ class StandIn:
 
     def _writable(self, tensor: Tensor) -> Tensor:
         tensor = self._ordered(tensor)
-        if tensor.is_contiguous() and _engine.is_plain(tensor):
+        if (tensor.is_contiguous() and _engine.is_plain(tensor)) or _is_freed(tensor):  # which is refused
             return tensor
         self._copies.append((tensor, _plain_copy(tensor)))
         return self._copies[-1][1]
@@ -213,7 +219,7 @@ class StepDriver:
     """Runs an optimizer's steps; the bindings call back into it. It holds no tensor between steps."""
 
     reads_in_place = True  # whether the bindings may read a contiguous parameter without a StandIn
-    placements: list[Placement] | None = None  # by the engine's id
+    placements: Sequence[Placement] = ()  # by the engine's id
     axes: Sequence[Ranks] = ()
     norm_group: Ranks | None = None
 
@@ -240,7 +246,10 @@ class StepDriver:
             params = engine.begin(self.groups, self.state, self, threads, **inputs)
             # So that autograd notices a backward pass through a graph that saw the old weights.
             torch.autograd.graph.increment_version(params)
-            self.run(engine, self._sharing_memory(params) if self.stand_ins else ())
+            if self.stand_ins:
+                self.run(engine, self._sharing_memory(params))
+            else:
+                engine.finish()
             return params
         finally:
             self.stand_ins.clear()
@@ -294,7 +303,7 @@ class StepDriver:
         return entry
 
     def run(self, engine: _engine.Engine, sharing_memory: Sequence[int]) -> None:
-        """Runs a step that has begun. A parameter that shares memory starts from what earlier ones wrote."""
+        """Finishes a step with stand-ins. One that shares memory starts from what earlier ones wrote."""
         try:
             for number in sharing_memory:
                 own = [self.stand_ins.pop(number)] if number in self.stand_ins else []

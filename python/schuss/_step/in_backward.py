@@ -64,7 +64,8 @@ class _Hook:
         optimizer = self.optimizer()
         if optimizer is None or param.grad is None or optimizer._hooks.accumulating:
             return
-        optimizer._admit_unfrozen()
+        if not optimizer._hooks.updated:
+            optimizer._admit_unfrozen()
         groups, (number, position) = optimizer.param_groups, self.index
         # If the groups have been edited since, the parameter is left to `step`.
         listed = groups[number]["params"] if number < len(groups) else ()
@@ -100,8 +101,6 @@ class GradientHooks:
         self, optimizer: "Optimizer", indices: list[ParameterIndex], loss: Tensor | None = None
     ) -> None:
         groups = optimizer.param_groups
-        if not self.updated:
-            _check_alone()
         for number, position in self.updated.intersection(indices):
             index = sum(len(group["params"]) for group in groups[:number]) + position
             name = _groups.parameter_name(groups[number], position, index)
@@ -111,7 +110,13 @@ class GradientHooks:
                 "`with optimizer.accumulating():`. If checkpointed blocks share the parameter, pass "
                 "use_reentrant=False."
             )
-        optimizer._run(loss=loss, part=_NEXT_PART if self.updated else _FIRST_PART, only=indices)
+        if self.updated:
+            self._driver.step(optimizer._engine, loss=loss, part=_NEXT_PART, only=indices)
+            optimizer._warn_of_skips()
+        else:
+            _check_alone()
+            optimizer._run(loss=loss, part=_FIRST_PART, only=indices)
+            self._driver: StepDriver = optimizer._driver()
         self.updated.update(indices)
         for number, position in indices:
             if groups[number].get("in_backward"):
