@@ -7,6 +7,8 @@ from typing import Any
 
 from schuss import _engine
 
+rule_defaults = _engine.rule_defaults  # for the dialects, which use nothing below this module
+
 
 class Recipe:
     """How each parameter of a model is trained: a rule, its options, schedules and groups.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from schuss import _engine
+from schuss._recipe import rule_defaults
 from schuss.dialects._context import Context
 from schuss.dialects._deepspeed_schedules import rate_and_schedule
 from schuss.dialects._matrices import split
@@ -31,7 +31,7 @@ _RULES: dict[str, Options] = {
         "weight_decay": 0.0,
         "nesterov": False,
     },
-    **{name: torch_rule(name) | {"lr": _engine.rule_defaults(name)["lr"]} for name in TORCH_RULES},
+    **{name: torch_rule(name) | {"lr": rule_defaults(name)["lr"]} for name in TORCH_RULES},
 }
 _ABSENT = (
     *("OneBitAdam", "ZeroOneAdam", "OneBitLamb", "MuAdam", "MuAdamW", "MuSGD"),

@@ -1,6 +1,6 @@
 """DeepSpeed's own schedulers."""
 
-from schuss import _engine
+from schuss._recipe import rule_defaults
 from schuss.dialects._context import Context
 from schuss.dialects._schedules import Schedule, power_law, ratio, sequence, shape, shifted
 from schuss.dialects._section import Options, Section
@@ -80,7 +80,7 @@ def _one_cycle(params: Section, context: Context) -> tuple[float, Schedule]:
 
 def _cycled_betas(params: Section, rule: str) -> Options:
     """The first update has the lowest momentum, and the second beta is 0.99 whatever the optimizer says."""
-    if not params.flag("cycle_momentum", True) or "betas" not in _engine.rule_defaults(rule):
+    if not params.flag("cycle_momentum", True) or "betas" not in rule_defaults(rule):
         params.pass_over("cycle_min_mom", "cycle_max_mom", "decay_mom_rate")
         return {}
     low, high = params.number("cycle_min_mom", 0.8), params.number("cycle_max_mom", 0.9)
