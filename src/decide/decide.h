@@ -187,7 +187,8 @@ SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
     *t.step += 1;
   }
   out.count = *t.step;
-  if (t.average != nullptr && step.kind != StepRecord::kOperation) {
+  // An empty shard has no `average`, but its flag must agree with the other ranks.
+  if (t.average_started != nullptr && step.kind != StepRecord::kOperation) {
     out.averaging = {float(1 - group.ema_decay), *t.average_started == 0};
     *t.average_started = 1;
   }

@@ -33,6 +33,11 @@ FAMILIES = {
     "Muon": {"rule": "muon"},
     "SOAP": {"rule": "soap", "precondition_frequency": 2},
     "GaLore": {"rule": "galore_adamw", "rank": 64, "update_proj_gap": 3},
+    "Modifiers": {
+        **{"rule": "adamw", "hyperball": True, "caution": True, "ema_decay": 0.75},
+        "momentum_schedule": {"shape": "linear", "start": 0.5, "end": 0.9, "length": 4},
+        "groups": [{"ndim": 1, "hyperball": False, "corrected_weight_decay": True, "weight_decay": 0.5}],
+    },
 }
 STORAGES = {
     "fp32": (torch.float32, {}),

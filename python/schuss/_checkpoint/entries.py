@@ -48,9 +48,13 @@ def own_part(stand_in: StandIn, saved: Mapping[str, Any], name: str) -> dict[str
 def reorder_lines(
     entries: Mapping[str, Any], shard: LocalShard, group: Group, rule: str, *, to_rank_order: bool
 ) -> dict[str, Any]:
-    """Adafactor's state for each row and column is whole on every rank. The engine keeps it in rank order,
-    and a state dict in the tensor's own."""
+    """Adafactor's state for each row and column is whole on every rank, as are the radii of a stack. The
+    engine keeps them in rank order, and a state dict in the tensor's own."""
     entries = dict(entries)
+    radii = entries.get("hyperball_R")
+    if 0 in shard.interleaved and isinstance(radii, Tensor) and radii.shape == shard.whole[:1]:
+        order = shard.divisions[0].rank_order(radii.device)
+        entries["hyperball_R"] = radii[order if to_rank_order else order.argsort()]
     for spec in _engine.state_specs(group, rule, "float32", shard.whole) if shard.interleaved else ():
         entry = entries.get(spec.name)
         if spec.extent not in ("row", "column") or spec.owned or not isinstance(entry, Tensor):

@@ -87,7 +87,8 @@ def _take_flag(group: Group, key: str) -> bool:
 
 
 def _lamb(group: Group, states: States) -> None:
-    for key in ("caution", "decoupled_decay"):
+    # Our own 'caution' masks after the trust ratio, and timm's before it.
+    for key in ("caution", "decoupled_decay") if "always_adapt" in group else ("decoupled_decay",):
         if _take_flag(group, key):
             raise ValueError(f"timm's '{key}' is set, which LAMB here lacks. Resume with timm's Lamb.")
     if "always_adapt" in group:

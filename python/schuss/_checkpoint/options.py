@@ -15,7 +15,7 @@ from schuss._step.driver import Group
 
 SHARDING = ("shard", "reduce_grads")
 STORAGE = ("master", "state_dtype", "offload")
-SCHEDULES = ("schedule", "weight_decay_schedule", "clip_schedule")
+SCHEDULES = ("schedule", "weight_decay_schedule", "clip_schedule", "momentum_schedule", "beta2_schedule")
 
 # These describe the run that loads, not the one that saved.
 _ALWAYS_LIVE = (
@@ -29,6 +29,8 @@ def merge(live: Group, saved: Group, rule: str) -> Group:
     fixed = {*_ALWAYS_LIVE, *live.get("fixed_fields", ()), *WHOLE_RUN}
     if live.get("rule", rule) == "adamw":
         fixed.add("decoupled_weight_decay")
+    if "lr" in fixed and live.get("max_lr_snapshot") is not None:
+        fixed.add("max_lr_snapshot")
     return {**live, **{key: copy.deepcopy(value) for key, value in saved.items() if key not in fixed}}
 
 
@@ -112,6 +114,8 @@ class Passed:
 def _differences(live: Group, loaded: Group, rule: str) -> dict[str, tuple[Any, Any]]:
     """Leaves out what merely shows how far the run has come."""
     ignored = {*_ALWAYS_LIVE, *live.get("fixed_fields", ()), *cycled(loaded), "train_mode", "lr"}
+    if as_data(live.get("max_lr_snapshot")) == as_data(peak_rate(live)):  # It only repeats 'lr'.
+        ignored.add("max_lr_snapshot")
     keys = [key for key in live if key not in ignored and _engine.is_option(live.get("rule", rule), str(key))]
     pairs = {key: (as_data(live[key]), as_data(loaded[key])) for key in keys}
     if "lr" not in live.get("fixed_fields", ()) and _has_cycle(live) == _has_cycle(loaded):

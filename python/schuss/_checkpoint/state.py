@@ -13,8 +13,9 @@ from schuss._checkpoint import formats as _formats
 from schuss._checkpoint.formats import MASTERS, BnbMoment, scale_name
 from schuss._step.driver import Group, StandIn, owned_keys
 
+MODIFIER_STATE = ("ema_params", "ema_started", "hyperball_R")
 # What the engine starts afresh without harm, where a checkpoint lacks it.
-OPTIONAL = (*MASTERS, "grad_norm_exp_avg")
+OPTIONAL = (*MASTERS, "grad_norm_exp_avg", *MODIFIER_STATE)
 
 
 def is_number(tensor: Tensor) -> bool:
@@ -28,14 +29,18 @@ class Load:
         self.stand_in, self._name = stand_in, name
         self._specs = {spec.name: spec for spec in stand_in.specs()}
         moments = [
-            key for key, spec in self._specs.items() if spec.extent == "element" and key not in MASTERS
+            key for key, spec in self._specs.items() if spec.extent == "element" and key not in OPTIONAL
         ]
         saved = _formats.from_bitsandbytes(saved, moments, name)
         elsewhere = set() if stand_in.is_owner else owned_keys(self._specs.values())
         self._specs = {key: spec for key, spec in self._specs.items() if key not in elsewhere}
+        # Without its option, a modifier's state would only grow stale.
+        dropped = elsewhere | (set(MODIFIER_STATE) - self._specs.keys())
         self._entries = {
-            key: value for key, value in saved.items() if value is not None and key not in elsewhere
+            key: value for key, value in saved.items() if value is not None and key not in dropped
         }
+        if "ema_params" in self._entries:
+            self._entries.setdefault("ema_started", torch.ones((), dtype=torch.float32, device="cpu"))
         self.is_counted = "step" in self._entries or not saved_group.keys().isdisjoint(("step", "k"))
         self.step = self._read_step(saved_group)
         self._entries["step"] = torch.tensor(self.step, dtype=torch.float32, device="cpu")

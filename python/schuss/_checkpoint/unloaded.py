@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from schuss._checkpoint.state import OPTIONAL
+from schuss._checkpoint.state import MODIFIER_STATE, OPTIONAL
 
 
 class _HandedOut(NamedTuple):
@@ -58,7 +58,9 @@ def _loaded(entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
         # No other run's count has arrived. One that keeps none, as torch's SGD, may have filled the rest.
         written = any(record and key not in unloaded for key, record in records.items())
         is_uncounted = "step" in unloaded and step == 0 and written
-        return {key: entry for key, entry in entries.items() if key != "step" or not is_uncounted}
+        lacking = {key for key in MODIFIER_STATE if written and key in unloaded}
+        lacking |= {"step"} if is_uncounted else set()
+        return {key: entry for key, entry in entries.items() if key not in lacking}
     optional = {"step", *OPTIONAL}
     if not records.keys() - unloaded.keys() - optional and (lacking := unloaded.keys() - optional):
         raise ValueError(

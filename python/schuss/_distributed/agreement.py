@@ -12,7 +12,7 @@ from schuss._step.driver import Group, dtype_name
 # What decides when a step's figures are exchanged, and what is made of them.
 _SHARED = ("skip_nonfinite", "skip_sigma", "skip_window", "loss_scale", "metrics_every")
 _CLIPS = ("max_grad_norm", "max_grad_norm_ratio", "max_grad_value")
-_FORMATS = ("master", "state_dtype", "reduce_grads")
+_PER_GROUP = ("master", "state_dtype", "reduce_grads", "caution", "hyperball", "ema_decay")
 
 
 def _options(groups: list[Group]) -> list[str]:
@@ -36,7 +36,7 @@ def _parameters(plan: RankPlan, groups: list[Group], rule: str, axis: Axis) -> l
         if axis not in placed.spans:
             lines.append("a parameter that they do not share")
             continue
-        formats = "".join(f", {key}={group[key]!r}" for key in _FORMATS if key in group)
+        formats = "".join(f", {key}={group[key]!r}" for key in _PER_GROUP if key in group)
         where = f"placed {placed.local_shard.placements}" if placed.local_shard else "copied"
         lines.append(
             f"{placed.name} ({'trainable' if param.requires_grad else 'frozen'} {dtype_name(param)} of shape "

@@ -9,7 +9,12 @@ from schuss import _engine
 from schuss._step.driver import Group
 
 # The engine options that need neither whole tensors nor one call of `step` for each update.
-_HARMLESS = {"maximize", "master", "seed", "skip_window", "grad_norm_beta", "capturable", "fixed_fields"}
+_HARMLESS = {
+    *("maximize", "master", "seed", "skip_window", "grad_norm_beta", "capturable", "fixed_fields"),
+    *("cautious_wd", "corrected_weight_decay", "max_lr_snapshot", "hyperball_eps"),
+}
+# The options that are of use only with the model's own parameters at hand.
+_NEED_THE_MODEL = ("loss_scale", "ema_decay")
 _IN_THE_CONFIG = {"max_grad_norm": "gradient_clipping", "schedule": "scheduler", "loss_scale": "fp16"}
 
 
@@ -27,10 +32,11 @@ def check(stepped: list[Group], groups: list[Group], rule: str) -> None:
     are_flat = all([param.ndim for param in group["params"]] in ([], [1]) for group in stepped)
     for group in (*groups, *stepped):
         own = group.get("rule", rule)
+        option = next((key for key in _NEED_THE_MODEL if group.get(key)), None)
         if are_flat:
             _check_for_flat_pieces(group, own)
-        elif (operations := _engine.rule_traits(own).operations) or group.get("loss_scale"):
-            what = f"the rule '{own}'" if operations else "'loss_scale'"
+        elif (operations := _engine.rule_traits(own).operations) or option:
+            what = f"the rule '{own}'" if operations else f"'{option}'"
             raise ValueError(
                 f"{what} needs the model's own parameters, but they were replaced by copies, as DeepSpeed "
                 "does in bf16 and fp16. Do without it, or without the copies: schuss keeps master weights."

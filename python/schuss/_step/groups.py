@@ -1,6 +1,6 @@
 """Checks the options in torch's parameter groups."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -72,6 +72,17 @@ def check_matrices(groups: list[Group], rule: str) -> None:
     for position, param in enumerate(group["params"]):
         if not is_lazy(param):
             _engine.matrix_work(group, rule, param.shape, parameter_name(group, position, first + position))
+
+
+def members(groups: list[Group], chosen: Callable[[Tensor, Group], bool]) -> list[tuple[Tensor, Group, str]]:
+    """The chosen parameters, each with its group and its name."""
+    found, first = [], 0
+    for group in groups:
+        for position, param in enumerate(group["params"]):
+            if chosen(param, group):
+                found.append((param, group, parameter_name(group, position, first + position)))
+        first += len(group["params"])
+    return found
 
 
 def parameter_name(group: Group, position: int, index: int) -> str:

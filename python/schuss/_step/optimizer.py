@@ -4,7 +4,7 @@ import copy
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -31,6 +31,8 @@ from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, off
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 from schuss._step.group_keys import GroupKeys
+from schuss._step.modifier_checks import ModifierChecks, record_peak_rate
+from schuss._step.weights import Weights
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -89,6 +91,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
         self._passed = Passed(passed, self.defaults)
         self._group_keys = GroupKeys([], rule)
+        self._modifier_checks, self._weights = ModifierChecks(), Weights()
         self._process_groups.first_groups = len(self.param_groups)
         self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._all_groups = self.param_groups  # ZeRO shows one at a time
@@ -134,6 +137,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError as error:
             raise ValueError(f"group {len(self.param_groups)}: {error}") from None
         foreign = self.defaults.keys() - group.keys()
+        record_peak_rate(group)
         param_group.update(group)
         self._process_groups.take(param_group, len(self.param_groups))
         super().add_param_group(param_group)
@@ -180,6 +184,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self, loss: Tensor | float | None, tokens: int | None) -> None:
         """What subclasses call: torch wraps each class's `step`, so hooks would fire twice through that."""
+        self._weights.refuse_while_averaged("step")
         if self._holds_copies():
             deepspeed_checks.check(self.param_groups, self._all_groups, self._rule)
         elif not self._has_stepped and self.param_groups is not self._all_groups:
@@ -243,12 +248,29 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self._hooks.accumulating = before
 
+    def master_weight(self, param: Tensor) -> Tensor:
+        """The full-precision weight, as an fp32 copy laid out like `param`. With `shard`, all ranks call."""
+        return self._weights.master_weight(self, param)
+
+    def set_master_weight(self, param: Tensor, value: Tensor) -> None:
+        """Writes the weight and its master together. Every rank that holds `param` calls it."""
+        self._weights.set_master_weight(self, param, value)
+
+    def averaged_weight(self, param: Tensor) -> Tensor:
+        """The average that `ema_decay` keeps, as `master_weight` gives the weight."""
+        return self._weights.averaged_weight(self, param)
+
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """In this block the model holds the averages. Afterwards its own weights are back, bit for bit."""
+        return self._weights.averaged_weights(self)
+
     def plain_state_dict(self) -> dict[str, Any]:
         """A copy on the CPU of the state as the rule's reference keeps it: in fp32, with no masters."""
         plain = state_dicts.plain(self.state_dict(), self.param_groups, self._driver())
         return foreign.with_torch_names(packages.for_packages(plain, self.param_groups, self._rule))
 
     def state_dict(self) -> dict[str, Any]:
+        self._weights.refuse_while_averaged("be saved")
         state_dicts.write_progress(self._engine, self.param_groups)
         self._warn_of_skips()
         own = super().state_dict()
@@ -293,6 +315,7 @@ class Optimizer(torch.optim.Optimizer):
     def _loader(
         self, state_dict: dict[str, Any], names: Sequence[str] | None = None
     ) -> Callable[[], list[Group]]:
+        self._weights.refuse_while_averaged("load")
         state_dict = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
@@ -331,6 +354,7 @@ class Optimizer(torch.optim.Optimizer):
             if self._captured:
                 self._captured.restore(self.state)
             self._hooks.updated.clear()
+            self._modifier_checks = ModifierChecks()
             self._consolidated = None
             self._group_keys = GroupKeys(self.param_groups, self._rule)
             self._hooks.claim(self)
@@ -354,6 +378,7 @@ class Optimizer(torch.optim.Optimizer):
             self._engine = _engine.Engine(self._rule)
             self._engine.restore(self.param_groups, progress)
             self._warned_of_scheduler = False
+            self._modifier_checks, self._weights = ModifierChecks(), Weights()
             self._group_keys = GroupKeys(self.param_groups, self._rule)
             self._hooks = in_backward.GradientHooks()
             self._hooks.claim(self)
@@ -378,9 +403,12 @@ class Optimizer(torch.optim.Optimizer):
         return self._last_driver[1]
 
     def _run(self, **inputs: Any) -> None:
+        self._weights.refuse_while_averaged(inputs.get("operation", "step"))
         self._consolidated = None
         if not self._hooks.updated:  # once a step, also with `in_backward`
             self._group_keys.apply(self.param_groups)
+            if "operation" not in inputs:
+                self._modifier_checks.before_step(self)
         params = self._driver().step(self._engine, **inputs)
         if graphs.is_capturing():
             self._captured = self._captured or graphs.CapturedTensors()
