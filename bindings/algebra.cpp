@@ -1,11 +1,10 @@
-#include "algebra.h"
-
 #include <nanobind/stl/vector.h>
 
 #include <cfloat>
 #include <cmath>
 #include <vector>
 
+#include "module.h"
 #include "tensors.h"
 
 namespace schuss::python {

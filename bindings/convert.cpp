@@ -1,7 +1,7 @@
-#include "convert.h"
-
+/// Conversion between storage formats, for _checkpoint/formats.py.
 #include <nanobind/stl/string.h>
 
+#include "module.h"
 #include "schuss/convert.h"
 #include "tensors.h"
 

@@ -1,6 +1,4 @@
 /// schuss::Optimizer for _step/driver.py.
-#include "engine.h"
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -10,8 +8,8 @@
 #include <mutex>
 
 #include "adapter.h"
-#include "algebra.h"
 #include "groups.h"
+#include "module.h"
 #include "schuss/runtime.h"
 #include "values.h"
 

@@ -1,9 +1,10 @@
-#include "interrupts.h"
-
+/// `with Uninterrupted():` puts Ctrl-C off until the block has ended.
 #include <pthread.h>
 
 #include <atomic>
 #include <csignal>
+
+#include "module.h"
 
 namespace schuss::python {
 namespace {

@@ -1,9 +1,4 @@
-#include "convert.h"
-#include "engine.h"
-#include "interrupts.h"
-#include "recipe.h"
-#include "traffic.h"
-#include "values.h"
+#include "module.h"
 
 NB_MODULE(_engine, module) {
   module.doc() = "The C++ engine of schuss. Not a public interface.";

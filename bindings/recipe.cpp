@@ -1,5 +1,4 @@
-#include "recipe.h"
-
+/// Recipes, their plans and their scheduled values.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -9,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "module.h"
 #include "schuss/plan.h"
 #include "schuss/recipe.h"
 #include "values.h"

@@ -1,5 +1,4 @@
-#include "traffic.h"
-
+/// The benchmark's ceiling: a loop that moves a step's bytes and computes nothing.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
@@ -10,6 +9,8 @@
 #include <stdexcept>
 #include <utility>
 #include <vector>
+
+#include "module.h"
 
 namespace schuss::python {
 namespace {
