@@ -3,8 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import schuss
+from ranks import on_ranks
 from schuss._step import offload
 from support import assert_near, give_gradients
 
@@ -76,3 +79,28 @@ def test_parameters_may_come_to_share_memory_and_cease_to():
             second.data = tie(first.data)
             optimizer.step()
     assert_near(params, twins)
+
+
+def _share_memory_on_ranks():
+    torch.manual_seed(0)
+    for views in VIEWS.values():
+        follows_torch(views, "adamw", "cpu", shard=True, max_grad_norm=1.0, metrics_every=1)
+
+    mesh, whole = init_device_mesh("cpu", (4,)), torch.randn(8, 8)
+    sharded = distribute_tensor(whole.clone(), mesh, [Shard(0)])
+    params, twins = ([nn.Parameter(weight) for _ in range(2)] for weight in (sharded, whole))
+    options = {"lr": 0.1, "weight_decay": 1.0}
+    ours, theirs = schuss.AdamW(params, **options), torch.optim.AdamW(twins, **options, foreach=False)
+    for _ in range(3):
+        give_gradients(twins)
+        for p, twin in zip(params, twins, strict=True):
+            p.grad = distribute_tensor(twin.grad, mesh, [Shard(0)])
+        ours.step()
+        theirs.step()
+        moment = ours.state[params[0]]["exp_avg"]
+        moment._local_tensor = moment._local_tensor.t().contiguous().t()  # as a host may leave it
+    assert_near([sharded.full_tensor()], [whole])
+
+
+def test_no_update_is_lost_among_ranks_even_if_one_has_an_empty_shard():
+    on_ranks(4, _share_memory_on_ranks)
