@@ -39,36 +39,19 @@ if TYPE_CHECKING:
     from schuss._rules.torch_classes import RAdam as RAdam
     from schuss._rules.torch_classes import RMSprop as RMSprop
     from schuss._rules.torch_classes import Rprop as Rprop
-    from schuss._rules.torch_classes import Adagrad as Adagrad
-    from schuss._rules.torch_classes import RMSprop as RMSprop
-    from schuss._rules.torch_classes import NAdam as NAdam
-    from schuss._rules.torch_classes import RAdam as RAdam
-    from schuss._rules.torch_classes import Adamax as Adamax
-    from schuss._rules.torch_classes import Adadelta as Adadelta
-    from schuss._rules.torch_classes import ASGD as ASGD
-    from schuss._rules.torch_classes import Rprop as Rprop
-    from schuss._rules.package_classes import AdEMAMix as AdEMAMix
-    from schuss._rules.package_classes import StableAdamW as StableAdamW
-    from schuss._rules.package_classes import Prodigy as Prodigy
-    from schuss._rules.package_classes import RAdamScheduleFree as RAdamScheduleFree
     from schuss._step.optimizer import Optimizer as Optimizer
     from schuss.dialects import load_recipe as load_recipe
 
 # Each name is imported at first use, so that the command line starts without torch.
 _HOMES = {
     "Adadelta": "_rules.torch_classes",
-    "Adadelta": "_rules.torch_classes",
     "Adafactor": "_rules.classes",
     "Adagrad": "_rules.torch_classes",
-    "Adagrad": "_rules.torch_classes",
     "Adam": "_rules.classes",
-    "Adamax": "_rules.torch_classes",
     "Adamax": "_rules.torch_classes",
     "AdamW": "_rules.classes",
     "AdamWScheduleFree": "_rules.classes",
     "AdEMAMix": "_rules.package_classes",
-    "AdEMAMix": "_rules.package_classes",
-    "ASGD": "_rules.torch_classes",
     "ASGD": "_rules.torch_classes",
     "Dion": "_rules.matrix_classes",
     "Dion2": "_rules.matrix_classes",
@@ -78,26 +61,19 @@ _HOMES = {
     "Lion": "_rules.classes",
     "Muon": "_rules.matrix_classes",
     "NAdam": "_rules.torch_classes",
-    "NAdam": "_rules.torch_classes",
     "NorMuon": "_rules.matrix_classes",
     "Optimizer": "_step.optimizer",
     "Prodigy": "_rules.package_classes",
-    "Prodigy": "_rules.package_classes",
     "RAdam": "_rules.torch_classes",
-    "RAdam": "_rules.torch_classes",
-    "RAdamScheduleFree": "_rules.package_classes",
     "RAdamScheduleFree": "_rules.package_classes",
     "Recipe": "_recipe",
     "RMSprop": "_rules.torch_classes",
-    "RMSprop": "_rules.torch_classes",
-    "Rprop": "_rules.torch_classes",
     "Rprop": "_rules.torch_classes",
     "SGD": "_rules.classes",
     "SGDScheduleFree": "_rules.classes",
     "Shampoo": "_rules.matrix_classes",
     "Soap": "_rules.matrix_classes",
     "SophiaG": "_rules.classes",
-    "StableAdamW": "_rules.package_classes",
     "StableAdamW": "_rules.package_classes",
     "any_nonfinite": "_distributed.collectives",
     "build": "_build",
@@ -115,8 +91,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(
             f"schuss has no {name}, which does not fit a fused step. Use torch.optim.{name}."
         )
-    if name in ("LBFGS", "SparseAdam"):
-        raise AttributeError(f"schuss has no {name}, which does not fit a fused step. Use torch.optim.{name}.")
     if name not in _HOMES:
         raise AttributeError(f"module 'schuss' has no attribute '{name}'")
     return getattr(import_module(f"schuss.{_HOMES[name]}"), name)

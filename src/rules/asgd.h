@@ -28,7 +28,7 @@ struct Asgd : Rule {
   };
 
   struct Coefficients {
-    float decay, l2, eta, mu;
+    float decay, l2, eta, mu, averages;
   };
 
   SCHUSS_INLINE static Coefficients prepare(const Options& o, const Step& step) {
@@ -37,7 +37,7 @@ struct Asgd : Rule {
     const auto t = double(step.count);
     *step.scalars[0] = float(step.lr / pow(1 + o.lambd * step.lr * t, o.alpha));
     *step.scalars[1] = float(1 / greater(1.0, t - o.t0));
-    return {float(1 - o.lambd * eta), float(step.weight_decay), eta, mu};
+    return {float(1 - o.lambd * eta), float(step.weight_decay), eta, mu, mu == 1 ? 0.0F : 1.0F};
   }
 
   struct Update {
@@ -45,11 +45,12 @@ struct Asgd : Rule {
 
     template <class V>
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
-      V& average = e.state[0];
       e.keep = c.decay;
       e.change = c.eta * grad_with_l2(e, c.l2);
-      const V updated = new_weight(e);
-      average = c.mu == 1 ? updated : average + c.mu * (updated - average);
+      // Until the averaging starts, this copies the weight exactly. A branch that only stores would be
+      // slower.
+      const V average = c.averages * e.state[0];
+      e.state[0] = average + c.mu * (new_weight(e) - average);
     }
   };
 

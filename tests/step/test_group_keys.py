@@ -114,3 +114,16 @@ def test_another_packages_choice_of_a_rule_is_refused_unless_it_agrees(key, valu
         schuss.Muon([dict(group)])
 
     assert schuss.Muon([{**group, "rule": "adamw"}]).param_groups[0][key] == value
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_max_lr_of_one_cycle_is_not_taken_for_an_option_of_stableadamw():
+    p = torch.nn.Parameter(torch.ones(3))
+    p.grad = torch.ones(3)
+    opt, resumed = schuss.Lion([p]), schuss.Lion([p])
+    torch.optim.lr_scheduler.OneCycleLR(opt, max_lr=0.1, total_steps=10)
+    opt.step()
+
+    resumed.load_state_dict(opt.state_dict())
+
+    assert resumed.param_groups[0]["betas"] == opt.param_groups[0]["betas"] != (0.9, 0.99)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from schuss import _engine
-from schuss._checkpoint import codes, foreign, options, packages, packages, takeover
+from schuss._checkpoint import codes, foreign, options, packages, takeover
 from schuss._checkpoint import state as _state
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StandIn, State, StepDriver
@@ -58,7 +58,6 @@ def loader(
     rule = driver.rule
     if "format_version" in saved:
         saved = foreign.without_torch_names(saved)
-    saved = packages.from_packages(saved, live, rule)
     saved = packages.from_packages(saved, live, rule)
     saved, notes = takeover.without_other_rules(foreign.translate(saved, live, rule), live, rule)
     saved_groups = saved["param_groups"]

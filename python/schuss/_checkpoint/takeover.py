@@ -58,7 +58,9 @@ def _is_of_another_rule(saved: Group, live: Group, rule: str, state: Mapping[Any
     is_named = isinstance(name, str) and name in _engine.rule_names()
     if is_named and _engine.rule_traits(str(name)).base != _engine.rule_traits(rule).base:
         return True
-    foreign = {key for key in saved if rules[key] and key not in own and key not in live}
+    foreign = {key for key in saved if rules[key] and key not in own and key not in live} - {*_SCHEDULER_KEYS}
+    if "t_alpha" in saved and saved.get("alpha") == 0:  # bitsandbytes' Adam has AdEMAMix's keys too
+        foreign -= {"alpha", "t_alpha", "t_beta3"}
     if not foreign or any(rules[key] == 1 for key in own & saved.keys()):
         return False
     pairs = zip(saved["params"], live["params"], strict=True)

@@ -14,9 +14,8 @@ def _foreign_options(rule: str) -> frozenset[str]:
     names = _engine.rule_names()
     if rule.lower() not in names:  # The step says what is wrong with it.
         return frozenset()
-    return frozenset(
-        k for name in names for k in _engine.rule_defaults(name) if not _engine.is_option(rule, k)
-    )
+    keys = {key for name in names for key in _engine.rule_defaults(name)} - {"max_lr"}  # also OneCycleLR's
+    return frozenset(key for key in keys if not _engine.is_option(rule, key))
 
 
 def check_rule_choice(group: Group, rule: str) -> None:

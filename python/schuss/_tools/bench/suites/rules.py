@@ -165,7 +165,7 @@ def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
         return row(name, options, theirs, partial(_compiled_schedule_free, options), Sweep([4], rewritten))
 
     def from_torch(name: str, tensors: int) -> Row:
-        kernel, at_least = ("fused", 1) if name == "Adagrad" else ("foreach", 3)
+        kernel, at_least = ("fused", None) if name == "Adagrad" else ("foreach", 3)
         theirs = _package(f"torch {kernel}", f"torch.optim.{name}", {kernel: True}, at_least)
         return row(name, {}, theirs, None, Sweep([4], [4] * (1 + tensors)))
 
