@@ -25,6 +25,9 @@ def signature(function):
 def members(name, cls):
     """Those that it does not merely inherit."""
     for key in sorted({*vars(cls), *getattr(cls, "__dataclass_fields__", ())}):
+        # torch gives a class its own wrapper of an inherited `step` once an optimizer of it is made.
+        if key == "step" and inspect.unwrap(cls.step).__qualname__ != f"{cls.__qualname__}.step":
+            continue
         if not key.startswith("_") or (key == "__init__" and not hasattr(cls, "__dataclass_fields__")):
             member = getattr(cls, key, None)
             yield f"{name}.{key}{signature(member) if inspect.isfunction(member) else ''}"
