@@ -132,7 +132,7 @@ TEST_F(Kernels, ANonFiniteGradientSkipsTheStepAndIsStillReported) {
     for (Training* t : {&cpu, &gpu, &untouched}) {
       t->train(1, 1);
       t->backward(2);
-      Training::set(*t->parameters[5].grad, 1030, bad);
+      Training::set(*t->parameters[6].grad, 1030, bad);
       if (t != &untouched) t->step();
     }
     expect_same_tensors(untouched, gpu);
