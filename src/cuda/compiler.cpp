@@ -139,6 +139,8 @@ Source Source::of_sweep(const KernelKey& key, int blocks_per_sm) {
   }
   add("schuss::formats::Format", key.grad);
   for (const formats::Format format : key.planes) add("schuss::formats::Format", format);
+  // Statistics take so many registers that, left to itself, the compiler may fit only one block on an SM.
+  if (blocks_per_sm == 0 && key.summarise != 0) blocks_per_sm = 2;
   return entry_point(name, "", "sweep<schuss::KernelKey{" + members + "}>(launch)",
                      key.measure ? 0 : blocks_per_sm);
 }

@@ -96,37 +96,7 @@ class Update {
     if (kKey.modifiers != 0 && !kKey.is_dry_run() && step.active)
       update.factors_ = modifier_factors(l, tensor, chunk.matrix);
     const Tile corner = Tile::at(tensor, chunk.matrix, chunk.row, chunk.column);
-    const Tile below = Tile::at(tensor, chunk.matrix, chunk.row + 1, chunk.column);
-    const int columns = int(chunk.columns);
-    const u32 per_row = u32(ceil_div(columns, formats::kBlock));
-    const u32 tiles = per_row * u32(chunk.rows);
-    u32 t = warp_number();
-    if constexpr (kHasWholeLoop) {
-      if (chunk.is_run_of_tiles(tensor) && update.is_aligned(corner.offset)) {
-        for (Tile tile = corner.after(t); t < tiles; t += kWarps, tile = tile.after(kWarps)) {
-          update.template run_tile<true>(tile, formats::kBlock);
-        }
-      }
-    }
-    for (; t < tiles; t += kWarps) {
-      const u32 row = t / per_row;
-      const u32 column = t % per_row * formats::kBlock;
-      const Tile tile = {.offset = corner.offset + row * (below.offset - corner.offset) + column,
-                         .block = corner.block + row * (below.block - corner.block) + t % per_row,
-                         .row_line = corner.row_line + row,
-                         .column_line = corner.column_line + column,
-                         .position = corner.position + row * (below.position - corner.position) + column};
-      const float row_sum = update.template run_tile<false>(tile, columns - int(column));
-      if constexpr (kLineSums) {
-        const float sum = across_warp(row_sum, [](float a, float b) { return a + b; });
-        if (lane_number() == 0)
-          l.line_partials[job.row_partial(chunk.matrix, chunk.row + row, chunk.strip)] = sum;
-      }
-    }
-    if constexpr (kLineSums) {
-      update.write_column_sums(l.line_partials + job.column_partial(chunk.matrix, chunk.column, chunk.band),
-                               columns);
-    }
+    if (!update.run_whole_tiles(tensor, chunk, corner)) update.run_any_tiles(l, job, tensor, chunk, corner);
     update.statistics_.write(l, number);
   }
 
@@ -151,6 +121,46 @@ class Update {
            Stored<CodecOf<3>, kRun>::is_aligned(planes_[3], offset) &&
            Stored<CodecOf<4>, kRun>::is_aligned(planes_[4], offset) &&
            (!kAverages || Stored<formats::Fp32, kRun>::is_aligned(average_, offset));
+  }
+
+  /// Returns false, and does nothing, unless all tiles are whole and aligned.
+  SCHUSS_INLINE bool run_whole_tiles(const TensorRecord& tensor, const Chunk& chunk, const Tile& corner) {
+    if constexpr (kHasWholeLoop) {
+      if (!chunk.is_run_of_tiles(tensor) || !is_aligned(corner.offset)) return false;
+      Tile tile = corner.after(warp_number());
+      for (int left = int(chunk.rows * chunk.columns / formats::kBlock) - warp_number(); left > 0;
+           left -= kWarps, tile = tile.after(kWarps)) {
+        run_tile<true>(tile, formats::kBlock);
+      }
+    }
+    return kHasWholeLoop;
+  }
+
+  SCHUSS_INLINE void run_any_tiles(const Launch& l, const Job& job, const TensorRecord& tensor,
+                                   const Chunk& chunk, const Tile& corner) {
+    const Tile below = Tile::at(tensor, chunk.matrix, chunk.row + 1, chunk.column);
+    const int columns = int(chunk.columns);
+    const u32 per_row = u32(ceil_div(columns, formats::kBlock));
+    const u32 tiles = per_row * u32(chunk.rows);
+    for (u32 t = warp_number(); t < tiles; t += kWarps) {
+      const u32 row = t / per_row;
+      const u32 column = t % per_row * formats::kBlock;
+      const Tile tile = {.offset = corner.offset + row * (below.offset - corner.offset) + column,
+                         .block = corner.block + row * (below.block - corner.block) + t % per_row,
+                         .row_line = corner.row_line + row,
+                         .column_line = corner.column_line + column,
+                         .position = corner.position + row * (below.position - corner.position) + column};
+      const float row_sum = run_tile<false>(tile, columns - int(column));
+      if constexpr (kLineSums) {
+        const float sum = across_warp(row_sum, [](float a, float b) { return a + b; });
+        if (lane_number() == 0)
+          l.line_partials[job.row_partial(chunk.matrix, chunk.row + row, chunk.strip)] = sum;
+      }
+    }
+    if constexpr (kLineSums) {
+      write_column_sums(l.line_partials + job.column_partial(chunk.matrix, chunk.column, chunk.band),
+                        columns);
+    }
   }
 
   /// Returns this thread's part of the row's sum.

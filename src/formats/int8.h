@@ -49,8 +49,8 @@ struct Int8 : Codec {
   template <class H>
   SCHUSS_INLINE static H upper_half(H word, u32 scale) {
     const H code = kSigned ? H(word & u16(kCodes)) : word;
-    const H value =
-        lane::Halves<H>::zero_where_zero((code + u16(scale >> 8)) * u16(1U << (scale & 15U)), code);
+    const auto step = u16(1U << (scale & 15U));
+    const H value = lane::Halves<H>::zero_where_zero((code + u16(scale >> 8)) * step, code);
     return kSigned ? H(value | (word & 0x8000)) : value;
   }
 

@@ -31,7 +31,7 @@ struct Split : Codec {
   /// `decode` for vectors of 16-bit lanes.
   template <class H>
   SCHUSS_INLINE static Halves<H> halves(H word, H extra) {
-    using Signed = decltype(word < word);
+    using Signed = decltype(word < extra);
     const H least = lane::Halves<H>::zero_where_zero(splat<H>(u16(0x8000)), word & 0x7fff);
     const Signed remainder = lane::max(Signed(extra), Signed(least));
     return {word + H(remainder >> 15), H(remainder) << kDropped};

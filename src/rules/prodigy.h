@@ -101,7 +101,8 @@ struct Prodigy : Rule {
   };
 
   SCHUSS_INLINE static void advance_by_sums(const Options& o, const double* sums, double* counters) {
-    if (sums[1] == 0) return;
+    // A run that has diverged still has to save counters that load.
+    if (sums[1] == 0 || !is_finite(sums[0] + sums[1])) return;
     counters[kCount] += 1;
     counters[kNumerator] = beta3(o) * counters[kNumerator] + sums[0];
     const double estimate = o.d_coef * counters[kNumerator] / sums[1];

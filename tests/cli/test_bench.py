@@ -1,6 +1,7 @@
 """The benchmark's parts: a comparison means something only if the peers do the same work."""
 
 import json
+import sys
 from dataclasses import replace
 from functools import partial, reduce
 from importlib import import_module
@@ -105,12 +106,19 @@ def test_each_peer_takes_the_step_that_we_take(ours, peer):
     torch.testing.assert_close(weights_after_three_steps(peer), expected, rtol=rtol, atol=1e-7)
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["package", "compiled"])
-@pytest.mark.parametrize("row", rules.rows(CPU, ()), ids=lambda row: row.key)
-def test_each_peer_of_a_rule_takes_the_step_that_we_take(row, which):
-    peer = row.measure.peers[which]
-    if peer.needs:
-        pytest.importorskip(peer.needs)
+@pytest.mark.parametrize(
+    ("row", "peer"),
+    [
+        pytest.param(row, peer, id=f"{row.key}-{peer.name}")
+        for row in rules.rows(CPU, ())
+        for peer in row.measure.peers[:-1]  # The last only moves the bytes.
+    ],
+)
+def test_each_peer_of_a_rule_takes_the_step_that_we_take(row, peer, monkeypatch):
+    with monkeypatch.context() as patch:
+        if peer.needs == "optimi":  # whose import fails with triton and no GPU
+            patch.setitem(sys.modules, "triton", None)
+        pytest.importorskip(peer.needs or "torch")
     expected = weights_after_three_steps(row.measure.ours)
     torch.testing.assert_close(weights_after_three_steps(peer.make), expected, rtol=0, atol=1e-7)
 

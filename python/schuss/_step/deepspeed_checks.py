@@ -57,4 +57,4 @@ def _check_for_flat_pieces(group: Group, rule: str) -> None:
         theirs = _IN_THE_CONFIG.get(key)
         raise refusal(f"'{key}'", f"Set DeepSpeed's '{theirs}' instead" if theirs else "Leave it out")
     if not _engine.rule_traits(rule).elementwise:
-        raise refusal(f"the rule '{rule}'", "Choose SGD, Adam, AdamW or Lion")
+        raise refusal(f"the rule '{rule}'", "Choose an elementwise rule, such as AdamW")

@@ -47,8 +47,15 @@ def _stepper(path: str, options: dict[str, Any], workload: Workload) -> Step:
     for prepare in ("train", "update_hessian"):
         getattr(optimizer, prepare, lambda: None)()
     step: Step = optimizer.step
-    for _ in range(_RADAM_SETTLES if name.startswith("RAdam") else 0):
-        step()
+    if name.startswith("RAdam"):
+        parameters = optimizer.param_groups[0]["params"]
+        grads = gradients(parameters)
+        for _ in range(_RADAM_SETTLES):
+            for parameter, grad in zip(parameters, grads, strict=True):
+                parameter.grad = grad.clone()  # schedulefree overwrites it
+            step()
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad
     return step
 
 
