@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import HashStore
 
 import schuss
 from schuss._distributed.collectives import Axis
@@ -113,7 +114,7 @@ def _sharded(workload: Workload) -> Iterator[Result]:
 
     plain = [_sampler(workload.parameters())]
     plain_ms = _medians_ms(plain, workload)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
     try:
         with patch.object(Axis, "all_gather", timed_all_gather):
             sample = _sampler(_fully_sharded(workload), clock=lambda: time.thread_time() - collective)

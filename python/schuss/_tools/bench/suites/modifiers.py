@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -25,7 +26,7 @@ def torch_with_ema(workload: Workload) -> Step:
 
 
 def timm_with_caution(workload: Workload) -> Step:
-    from timm.optim import AdamWLegacy
+    from timm.optim.adamw import AdamWLegacy
 
     step: Step = AdamWLegacy(workload.parameters(), **peers.ADAMW, caution=True).step
     return step
@@ -33,7 +34,8 @@ def timm_with_caution(workload: Workload) -> Step:
 
 def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
     def row(key: str, sweeps: Sequence[Sweep], *others: Peer) -> Row:
-        return Row(key, f"AdamW with {key}", Race(partial(adamw, **{key: True}), others, sweeps))
+        options: dict[str, Any] = {key: True}
+        return Row(key, f"AdamW with {key}", Race(partial(adamw, **options), others, sweeps))
 
     without = Peer("schuss without it", adamw, 1 / 1.05)
     with_ema = [Peer("clip + fused + _foreach_lerp_", torch_with_ema, 1.3), ceiling(_WITH_EMA, device)]
