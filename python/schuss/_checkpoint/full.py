@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from schuss._checkpoint import state_dicts
+from schuss._checkpoint import loading, state_dicts
 from schuss._distributed.collectives import Axis, on_all_or_none
 from schuss._step.driver import Group
 
@@ -95,7 +95,7 @@ def loader(optimizer: Optimizer, filled: Mapping[str, Any]) -> Callable[[], list
                 "a rank was given an empty full state dict. With cpu_offload only rank 0 gets one, so load "
                 "it with broadcast_from_rank0=True."
             )
-        return optimizer._loader(saved)
+        return loading.prepare(optimizer, saved)
 
     return on_all_or_none(check, axes)
 

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_any, tree_map_only
 
-from schuss._checkpoint import folders
+from schuss._checkpoint import folders, loading
 from schuss._checkpoint.entries import placed_like, room_for, with_contiguous_shards
 from schuss._distributed.collectives import Axis, is_distributed, on_all_or_none
 from schuss._model import Inventory
@@ -98,12 +98,12 @@ def load_checkpoint(
         name: value for name, (value,) in read.get("model_objects", {}).items()
     }
     everyone = [Axis()] if is_distributed() else []
-    install = on_all_or_none(lambda: optimizer._loader({**saved, "state": state}, names), everyone)
+    install = on_all_or_none(lambda: loading.prepare(optimizer, {**saved, "state": state}, names), everyone)
 
     content = {"model": with_contiguous_shards(weights)}
     _quietly(load, content, path)
     _set_model(model, placed_like(content["model"], weights) | extra_state)
-    optimizer._load(install)
+    loading.apply(optimizer, install)
     return dict(extra)
 
 

@@ -5,7 +5,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -17,7 +16,7 @@ from schuss._checkpoint import (
     foreign,
     full,
     hosts,
-    match_parameters,
+    loading,
     packages,
     state_dicts,
     unloaded,
@@ -32,6 +31,7 @@ from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 from schuss._step.group_keys import GroupKeys
 from schuss._step.modifier_checks import ModifierChecks, record_peak_rate
+from schuss._step.usage_warnings import UsageWarnings
 from schuss._step.weights import Weights
 
 if TYPE_CHECKING:
@@ -52,9 +52,6 @@ class Optimizer(torch.optim.Optimizer):
     # Arguments that choose among torch's implementations of one rule. Every step here is fused, so they are
     # only kept in the groups, where torch looks for them when it loads a state dict.
     _KERNEL_CHOICES: ClassVar[tuple[str, ...]] = ("foreach", "fused")
-
-    # A loop that refreshes the Hessian at all does so about every tenth step. 0 means never to warn.
-    _steps_to_hessian_warning = 100
 
     _recipe_groups: "RecipeGroups | None" = None  # from `schuss.build`
     _was_asked_for_state = False
@@ -84,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         passed = keys_passed(type(self), defaults)
         self._rule = rule
         self._engine = _engine.Engine(rule)
-        self._warned_of_scheduler = False
+        self._usage_warnings = UsageWarnings()
         self._process_groups = ProcessGroups()
         self._process_groups.take(defaults, None)
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
@@ -207,8 +204,7 @@ class Optimizer(torch.optim.Optimizer):
         else:
             loss = None if loss is None else mean_loss(loss)
             self._run(loss=loss, tokens=tokens, grad_scale=grad_scale, found_inf=found_inf)
-        self._warn_of_two_schedules()
-        self._warn_of_no_hessian()
+        self._usage_warnings.after_step(self.param_groups, self._has_hessian)
 
     @torch.compiler.disable
     def update_hessian(self) -> None:
@@ -216,7 +212,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._has_hessian():
             with _engine.Uninterrupted():
                 self._run(operation="update_hessian")
-                self._steps_to_hessian_warning = 0
+                self._usage_warnings.note_hessian()
 
     def train(self) -> None:
         """Moves the weights of Schedule-Free groups to where gradients are taken. Call it before training."""
@@ -308,58 +304,9 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads one of ours or one of the rule's reference. If it does not fit, nothing is changed."""
         if full.is_filled_template(state_dict):
-            self._load(full.loader(self, state_dict))
+            loading.apply(self, full.loader(self, state_dict))
         else:
-            self._load(self._loader(unloaded.without_unloaded(dict(state_dict))))
-
-    def _loader(
-        self, state_dict: dict[str, Any], names: Sequence[str] | None = None
-    ) -> Callable[[], list[Group]]:
-        self._weights.refuse_while_averaged("load")
-        state_dict = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = before(self, state_dict) or state_dict
-        if self._holds_copies() or not self._recipe_groups:
-            return self._checked_load(state_dict, names, () if self._holds_copies() else self._registered)
-        live = self.param_groups
-        try:
-            commit = self._recipe_groups.as_saved(self, state_dict)
-            groups, registered = self.param_groups, self._recipe_groups.registered(self.param_groups)
-            install = self._checked_load(state_dict, None if commit else names, registered)
-        finally:
-            self.param_groups = live
-
-        def install_as_saved() -> list[Group]:
-            loaded = install()
-            self.param_groups = groups
-            if commit:
-                commit()
-            return loaded
-
-        return install_as_saved
-
-    def _checked_load(
-        self, state_dict: dict[str, Any], names: Sequence[str] | None, registered: Sequence[Tensor | None]
-    ) -> Callable[[], list[Group]]:
-        state_dict = match_parameters.regroup(state_dict, self.param_groups, names, registered)
-        if self._captured:
-            self._captured.check_load(self.param_groups, state_dict["param_groups"])
-        return state_dicts.loader(state_dict, self.param_groups, self._driver(), self._engine, self._passed)
-
-    def _load(self, install: Callable[[], list[Group]]) -> None:
-        with _engine.Uninterrupted():
-            loaded = install()
-            graphs.keep_tensor_rates(self.param_groups, loaded)
-            self.param_groups = self._all_groups = loaded
-            if self._captured:
-                self._captured.restore(self.state)
-            self._hooks.updated.clear()
-            self._modifier_checks = ModifierChecks()
-            self._consolidated = None
-            self._group_keys = GroupKeys(self.param_groups, self._rule)
-            self._hooks.claim(self)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+            loading.apply(self, loading.prepare(self, unloaded.without_unloaded(dict(state_dict))))
 
     def __getstate__(self) -> dict[str, Any]:
         progress = self._engine.progress(self.param_groups)
@@ -377,7 +324,7 @@ class Optimizer(torch.optim.Optimizer):
         if progress is not None:
             self._engine = _engine.Engine(self._rule)
             self._engine.restore(self.param_groups, progress)
-            self._warned_of_scheduler = False
+            self._usage_warnings = UsageWarnings()
             self._modifier_checks, self._weights = ModifierChecks(), Weights()
             self._group_keys = GroupKeys(self.param_groups, self._rule)
             self._hooks = in_backward.GradientHooks()
@@ -439,23 +386,3 @@ class Optimizer(torch.optim.Optimizer):
     def _warn_of_skips(self) -> None:
         if message := self._engine.take_warning():
             warnings.warn(f"schuss {message}", RuntimeWarning, stacklevel=2)
-
-    def _warn_of_no_hessian(self) -> None:
-        if self._steps_to_hessian_warning == 1 and self._has_hessian():
-            message = (
-                f"schuss: SophiaG has taken {Optimizer._steps_to_hessian_warning} steps without a call of "
-                "update_hessian(). With no Hessian it is only sign descent. Refresh it every tenth step."
-            )
-            warnings.warn(message, stacklevel=2)
-        self._steps_to_hessian_warning = max(0, self._steps_to_hessian_warning - 1)
-
-    def _warn_of_two_schedules(self) -> None:
-        group = self.param_groups[0]
-        if self._warned_of_scheduler or not group.get("schedule") or isinstance(group["lr"], Tensor):
-            return
-        if isinstance(group.get("initial_lr"), Real) and group["initial_lr"] != group["lr"]:
-            self._warned_of_scheduler = True
-            message = (
-                "schuss: a torch scheduler changes 'lr', and 'schedule' multiplies it. Drop one if unmeant."
-            )
-            warnings.warn(message, stacklevel=2)
