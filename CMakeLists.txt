@@ -53,7 +53,7 @@ function(add_kernels name)
 endfunction()
 add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 -mavx2 -mbmi2 -mfma -mf16c)
   # GCC 12 warns about the deliberately undefined values inside its own AVX-512 intrinsics.
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)

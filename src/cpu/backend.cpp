@@ -23,8 +23,8 @@ struct InstructionSet {
 std::vector<InstructionSet> runnable_sets() {
 #if defined(__x86_64__)
   std::vector<InstructionSet> sets = {{"baseline", cpu::sweep_baseline}};
-  // Every CPU with these two also has the F16C conversions.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+  // Every CPU with these also has the F16C conversions.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("fma"))
     sets.push_back({"avx2", cpu::sweep_avx2});
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {

@@ -55,7 +55,7 @@ SCHUSS_INLINE void each_vector(const void* data, i64 count, Visit visit) {
     }
   };
   if constexpr (kFromMemory) {
-    constexpr int kStride = 256 / sizeof(*words);
+    constexpr int kStride = 512 / sizeof(*words);
     for (; i + kStride <= count; i += kStride) {
       prefetch<kStride>(words + i + 2048 / sizeof(*words));
       SCHUSS_UNROLL
