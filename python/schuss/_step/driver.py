@@ -174,6 +174,11 @@ class StandIn:
         if not isinstance(entry, Tensor) or entry.layout != torch.strided:
             return entry
         if name not in self._found:
+            if self._order and _is_freed(self.unwrap(entry)):  # torch cannot permute it
+                raise ValueError(
+                    f"a parameter of shape {list(self.param.shape)} has the state '{name}' without memory. "
+                    "Bring it back first."
+                )
             self._found[name] = self._writable(self.unwrap(entry))
         return self._found[name]
 
