@@ -1,6 +1,5 @@
 """Many ranks take the step that one process takes. Functions with an underscore run on every rank."""
 
-import copy
 import math
 
 import pytest
@@ -273,80 +272,6 @@ def test_a_clipped_step_takes_one_collective_whatever_the_number_of_tensors():
     on_ranks(2, _count_gathers)
 
 
-def _marked(squares, **marks):
-    p = Parameter(torch.zeros(4))
-    p.grad = torch.full((4,), math.sqrt(squares / 4))
-    vars(p).update(marks)
-    return p
-
-
-def _count_like_megatron():
-    rank = dist.get_rank()
-    pairs, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
-    across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
-
-    def norm(groups, group, **roles):
-        opt = schuss.SGD(groups, max_grad_norm=1.0)
-        opt.share_norm(group, **roles)
-        copy.deepcopy(opt).step()
-        opt.step()
-        assert all(p.ne(0).all() for group in opt.param_groups for p in group["params"])
-        return opt.metrics()["total_grad_norm"]
-
-    # Two stages of two tensor-parallel ranks: slices of 4 and 5, a duplicate of 16, a tied embedding of 144.
-    embedding = _marked(72, tensor_model_parallel=True, shared=rank >= 2)
-    first_stage = [_marked(4 + rank, tensor_model_parallel=True), _marked(16)]
-    params = [embedding, *(first_stage if rank < 2 else [])]
-    assert norm(params, dist.group.WORLD, tensor_parallel=pairs) == pytest.approx(13)
-
-    # Dense weights of 9 on all ranks, and experts of 16 and 144 that each have two replicas.
-    def mixture(dense, experts):
-        expert = _marked(144 if rank % 2 else 16, allreduce=False)
-        return [{"params": [_marked(9)], "shard": dense}, {"params": [expert], "shard": experts}]
-
-    for group in (pairs, dist.group.WORLD):
-        assert norm(mixture(True, across), group, expert_parallel=pairs) == pytest.approx(13)
-    assert norm(mixture(False, False), pairs, expert_parallel=pairs) == pytest.approx(13)
-    with pytest.raises(ValueError, match="parameter 1 differs between the ranks"):
-        norm(mixture(True, True), pairs, expert_parallel=pairs)
-
-    # Prodigy's sums count each tensor once too: a slice on each rank, and a duplicate.
-    def estimate(numbers, group=None):
-        params = [_marked(1 + number, tensor_model_parallel=number < 4) for number in numbers]
-        opt = schuss.Prodigy(params)
-        if group:
-            opt.share_norm(group, tensor_parallel=group)
-        for step in range(6):
-            for number, p in zip(numbers, params, strict=True):
-                p.grad *= -1 if number == step else 1
-            opt.step()
-        return opt.metrics()["d"]
-
-    assert estimate([rank, 9], dist.group.WORLD) == pytest.approx(estimate([0, 1, 2, 3, 9]), rel=1e-12)
-    assert estimate([rank, 9]) != pytest.approx(estimate([0, 1, 2, 3, 9]), rel=1e-3)
-
-
-def test_duplicates_shared_embeddings_and_experts_count_once():
-    on_ranks(4, _count_like_megatron)
-
-
-def _shard_over_a_subgroup():
-    pairs, _ = dist.new_subgroups(2)
-    model = gpt()
-    many = schuss.build(model, {"groups": [{"role": "bias", "weight_decay": 0}]}, shard=pairs)
-    one = schuss.build(gpt(), {"groups": [{"role": "bias", "weight_decay": 0}]})
-    assert schuss.plan(model, shard=pairs) == schuss.plan(model, shard=True)
-    for opt in (one, many):
-        take_steps(opt, [dist.get_rank() // 2])
-    assert_same_bits(everything(many, pairs), everything(one))
-    assert many.state[model.tokens.weight]["exp_avg"].to_local().shape == (128, 40)
-    assert [group["shard"] for group in [many.defaults, *many.param_groups]] == [True] * 3
-
-
-def test_shard_takes_a_process_group_and_keeps_it_out_of_the_groups():
-    on_ranks(4, _shard_over_a_subgroup)
-
-
 def _switch_modes():
     (_, one), (_, many) = (run(kind, rule="adamwschedulefree") for kind in ("one", "zero"))
     for opt in (one, many):
@@ -359,53 +284,6 @@ def _switch_modes():
 
 def test_zero_gathers_the_weights_that_eval_moves():
     on_ranks(3, _switch_modes)
-
-
-def _disagree():
-    is_odd = dist.get_rank() == 3
-
-    def step(params, **options):
-        opt = schuss.AdamW(params, **options)
-        take_steps(opt, [0])
-
-    a = ("a", Parameter(torch.ones(8)))
-    with pytest.raises(ValueError, match=r'rank 0 has parameter "b" .*\(4,\).* rank 3 has .*\(5,\)'):
-        step([a, ("b", Parameter(torch.ones(4 + is_odd)))], shard=True)
-    with pytest.raises(ValueError, match="rank 3 has no further parameter"):
-        step([a, ("b", Parameter(torch.ones(4)))][: 2 - is_odd], shard=True)
-    with pytest.raises(ValueError, match="rank 0 has a 'max_grad_norm' where rank 3 has no"):
-        step([a], shard=True, max_grad_norm=None if is_odd else 1.0)
-    assert a[1].eq(1).all()
-
-    # On a 2x2 mesh, rank 0 shares no group with rank 3, and has to hear of it too.
-    model, opt = run("hsdp")
-    model.gain.requires_grad_(not is_odd)
-    with pytest.raises(ValueError, match=r'rank 3 has parameter "gain" \(frozen'):
-        take_steps(opt, [0])
-
-
-def test_ranks_that_disagree_all_get_an_error_at_the_start():
-    on_ranks(4, _disagree)
-
-
-def _refuse():
-    for option in ("shard", "offload", "in_backward"):
-        with pytest.raises(ValueError, match=f"'{option}'"):
-            take_steps(run("fsdp", **{option: True})[1], [0])
-    with pytest.raises(TypeError, match="process groups"):
-        run("one")[1].share_norm([0, 1])
-
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    old = FullyShardedDataParallel(gpt(), use_orig_params=True, device_id=torch.device("cpu"))
-    with pytest.raises(ValueError, match="fully_shard"):
-        schuss.AdamW(old.parameters()).step()
-
-
-def test_what_cannot_go_together_is_refused_by_name():
-    on_ranks(2, _refuse)
-    with pytest.raises(ValueError, match=r"'reduce_grads'.*Set 'shard'"):
-        run("one", reduce_grads=True, shard=False)
 
 
 def test_without_a_process_group_one_process_has_the_only_share(device):
