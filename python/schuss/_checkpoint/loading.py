@@ -72,7 +72,7 @@ def apply(optimizer: Optimizer, install: Install) -> None:
         optimizer.param_groups = optimizer._all_groups = loaded
         if optimizer._captured:
             optimizer._captured.restore(optimizer.state)
-        optimizer._hooks.updated.clear()
+        optimizer._hooks.reset()
         optimizer._modifier_checks = ModifierChecks()
         optimizer._consolidated = None
         optimizer._group_keys = GroupKeys(optimizer.param_groups, optimizer._rule)

@@ -1,26 +1,19 @@
 """Updates each parameter from its gradient hook, as one part of a step."""
 
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, distributed
-from torch.utils.weak import WeakIdKeyDictionary
 
 from schuss import _engine
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
+from schuss._step.gradient_hooks import ParameterIndex
 
 if TYPE_CHECKING:
     from schuss._step.optimizer import Optimizer
 
-ParameterIndex = tuple[int, int]  # a group's number, and a position in it
-
 _FIRST_PART, _NEXT_PART = 1, 2
-
-# Each parameter's `_Hook`.
-_hooks = WeakIdKeyDictionary()
 
 
 def wanted(groups: Sequence[Group]) -> bool:
@@ -52,50 +45,20 @@ def _check_alone() -> None:
         )
 
 
-class _Hook:
-    """A parameter's one hook, for good. It serves the optimizer that claimed the parameter last, and holds it
-    weakly, so that a dropped optimizer neither stays alive nor takes its successor's gradients."""
-
-    def __init__(self, optimizer: "Optimizer", index: ParameterIndex) -> None:
-        self.optimizer, self.index = weakref.ref(optimizer), index
-
-    @torch.compiler.disable
-    def on_gradient(self, param: Tensor) -> None:
-        optimizer = self.optimizer()
-        if optimizer is None or param.grad is None or optimizer._hooks.accumulating:
-            return
-        if not optimizer._hooks.updated:
-            optimizer._admit_unfrozen()
-        groups, (number, position) = optimizer.param_groups, self.index
-        # If the groups have been edited since, the parameter is left to `step`.
-        listed = groups[number]["params"] if number < len(groups) else ()
-        if position < len(listed) and listed[position] is param and groups[number].get("in_backward"):
-            with _engine.Uninterrupted():
-                optimizer._hooks.update(optimizer, [self.index])
-
-
-class GradientHooks:
-    """An optimizer's work during backward. A step's first hook moves the schedules, and `step` ends it."""
+class InBackward:
+    """A step's first gradient moves the schedules, and `step` ends it."""
 
     def __init__(self) -> None:
-        self.accumulating = False
         self.updated: set[ParameterIndex] = set()
-        self._claimed: object = None  # what the groups looked like at the last `claim`
 
-    def claim(self, optimizer: "Optimizer") -> None:
-        """Hooks the parameters. A frozen one cannot be hooked, and is looked at again after each step."""
-        groups = optimizer.param_groups
-        signature = _engine.signature(groups), [group.get("in_backward") for group in groups]
-        for number, group in enumerate(groups if signature != self._claimed else ()):
-            for position, param in enumerate(group["params"]):
-                if (hook := _hooks.get(param)) is not None:
-                    if (earlier := hook.optimizer()) is not None:
-                        earlier._hooks._claimed = None
-                    hook.optimizer, hook.index = weakref.ref(optimizer), (number, position)
-                elif group.get("in_backward") and param.requires_grad:
-                    hook = _hooks[param] = _Hook(optimizer, (number, position))
-                    param.register_post_accumulate_grad_hook(hook.on_gradient)
-        self._claimed = signature
+    def wants(self, group: Group) -> bool:
+        return bool(group.get("in_backward"))
+
+    def on_gradient(self, optimizer: "Optimizer", index: ParameterIndex, param: Tensor) -> None:
+        self.update(optimizer, [index])
+
+    def reset(self) -> None:
+        self.updated.clear()
 
     def update(
         self, optimizer: "Optimizer", indices: list[ParameterIndex], loss: Tensor | None = None
@@ -135,4 +98,3 @@ class GradientHooks:
                 self.update(optimizer, left, loss)
         finally:
             self.updated.clear()
-        self.claim(optimizer)

@@ -29,6 +29,7 @@ from schuss._distributed.process_groups import ProcessGroups
 from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
+from schuss._step.gradient_hooks import GradientHooks
 from schuss._step.group_keys import GroupKeys
 from schuss._step.modifier_checks import ModifierChecks, record_peak_rate
 from schuss._step.usage_warnings import UsageWarnings
@@ -92,7 +93,11 @@ class Optimizer(torch.optim.Optimizer):
         self._process_groups.first_groups = len(self.param_groups)
         self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._all_groups = self.param_groups  # ZeRO shows one at a time
-        self._hooks = in_backward.GradientHooks()
+        self._hook_gradients()
+
+    def _hook_gradients(self) -> None:
+        self._in_backward = in_backward.InBackward()
+        self._hooks = GradientHooks([self._in_backward])
         self._hooks.claim(self)
 
     @property
@@ -111,7 +116,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _admit_unfrozen(self) -> list[Tensor]:
         """Between the parts of an `in_backward` step, positions in the groups must stay."""
-        if not self._recipe_groups or self._hooks.updated or self._holds_copies():
+        if not self._recipe_groups or self._in_backward.updated or self._holds_copies():
             return []
         with _engine.Uninterrupted():
             return self._recipe_groups.admit_unfrozen(self)
@@ -199,11 +204,14 @@ class Optimizer(torch.optim.Optimizer):
             loss = loss.detach()
         elif loss is not None:
             loss = torch.tensor(loss, dtype=torch.float64, device="cpu")
-        if self._hooks.updated or in_backward.wanted(self.param_groups):
-            self._hooks.finish(self, loss)
-        else:
-            loss = None if loss is None else mean_loss(loss)
-            self._run(loss=loss, tokens=tokens, grad_scale=grad_scale, found_inf=found_inf)
+        try:
+            if self._in_backward.updated or in_backward.wanted(self.param_groups):
+                self._in_backward.finish(self, loss)
+            else:
+                loss = None if loss is None else mean_loss(loss)
+                self._run(loss=loss, tokens=tokens, grad_scale=grad_scale, found_inf=found_inf)
+        finally:
+            self._hooks.after_step(self)
         self._usage_warnings.after_step(self.param_groups, self._has_hessian)
 
     @torch.compiler.disable
@@ -243,6 +251,10 @@ class Optimizer(torch.optim.Optimizer):
             yield
         finally:
             self._hooks.accumulating = before
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """`accumulating()` by DDP's name: backward passes in this block send nothing to other ranks."""
+        return self.accumulating()
 
     def master_weight(self, param: Tensor) -> Tensor:
         """The full-precision weight, as an fp32 copy laid out like `param`. With `shard`, all ranks call."""
@@ -327,8 +339,7 @@ class Optimizer(torch.optim.Optimizer):
             self._usage_warnings = UsageWarnings()
             self._modifier_checks, self._weights = ModifierChecks(), Weights()
             self._group_keys = GroupKeys(self.param_groups, self._rule)
-            self._hooks = in_backward.GradientHooks()
-            self._hooks.claim(self)
+            self._hook_gradients()
             if self._recipe_groups:
                 self._recipe_groups.attach(self)
 
@@ -352,7 +363,7 @@ class Optimizer(torch.optim.Optimizer):
     def _run(self, **inputs: Any) -> None:
         self._weights.refuse_while_averaged(inputs.get("operation", "step"))
         self._consolidated = None
-        if not self._hooks.updated:  # once a step, also with `in_backward`
+        if not self._in_backward.updated:  # once a step, also with `in_backward`
             self._group_keys.apply(self.param_groups)
             if "operation" not in inputs:
                 self._modifier_checks.before_step(self)

@@ -176,7 +176,7 @@ class Weights:
             return
         if all(group.get("ema_decay") is None for group in optimizer.param_groups):
             raise ValueError("the optimizer keeps no average. Give it an 'ema_decay', such as 0.999.")
-        if optimizer._hooks.updated:
+        if optimizer._in_backward.updated:
             raise RuntimeError("'in_backward' has begun a step. Call step() before averaged_weights().")
         members = _groups.members(
             optimizer.param_groups,
