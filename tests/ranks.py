@@ -1,5 +1,6 @@
 """Runs a function on several ranks, and the small GPT that those tests train."""
 
+import importlib
 import multiprocessing
 import os
 import sys
@@ -21,6 +22,7 @@ import schuss
 from schuss._tools.demo.model import GPT
 from support import assert_same_bits
 
+EMULATED = "SCHUSS_EMULATED_GPU" in os.environ
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PATIENCE = 180
 # Importing these takes longer than any test, so ranks are forked from one process that has done it.
@@ -41,7 +43,9 @@ def _main(rank, world, backend, store, patience, pipe, function, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
     torch.set_num_threads(1)
     try:
-        if backend == "nccl":
+        if backend == "nccl" and EMULATED:  # Each rank has a GPU of its own.
+            backend = importlib.import_module("emulated_nccl").__name__
+        elif backend == "nccl":
             torch.cuda.set_device(rank)
         dist.init_process_group(backend, f"file://{store}", timedelta(seconds=patience), world, rank)
         function(*arguments)
@@ -54,7 +58,7 @@ def _main(rank, world, backend, store, patience, pipe, function, arguments):
 
 def on_ranks(world, function, *arguments, backend="gloo", patience=_PATIENCE):
     """Raises what the first rank to fail has raised. A rank that dies, or waits too long, fails too."""
-    context = multiprocessing.get_context("forkserver" if backend == "gloo" else "spawn")
+    context = multiprocessing.get_context("forkserver" if backend == "gloo" or EMULATED else "spawn")
     multiprocessing.set_forkserver_preload(_PRELOADED)
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if backend == "gloo" else {}  # CUDA does not survive a fork
     processes, pipes = [], []
@@ -81,6 +85,13 @@ def on_ranks(world, function, *arguments, backend="gloo", patience=_PATIENCE):
             for process in processes:
                 process.kill()
                 process.join()
+
+
+def on_device_ranks(device, world, function, *arguments):
+    """Under NCCL for "cuda", with fewer ranks if the machine has fewer GPUs."""
+    if device == "cuda" and not EMULATED:
+        world = min(world, torch.cuda.device_count())
+    on_ranks(world, function, *arguments, backend="nccl" if device == "cuda" else "gloo")
 
 
 def gpt(dtype=torch.float32, device="cpu"):

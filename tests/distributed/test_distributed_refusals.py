@@ -42,7 +42,7 @@ def test_ranks_that_disagree_all_get_an_error_at_the_start():
 
 
 def _refuse():
-    for option in ("shard", "offload", "in_backward"):
+    for option in ("shard", "in_backward"):
         with pytest.raises(ValueError, match=f"'{option}'"):
             take_steps(run("fsdp", **{option: True})[1], [0])
     with pytest.raises(TypeError, match="process groups"):

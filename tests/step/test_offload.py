@@ -30,6 +30,9 @@ def slow_link(monkeypatch):
         def __init__(self, device):
             self._down, self._up = [], []
 
+        def follow_sends(self):
+            pass
+
         def _start(self, stream, copies):
             for target, source in copies:
                 if stream is self._down:

@@ -136,6 +136,8 @@ def shard_of(tensor: DTensor) -> LocalShard:
 def gathered(entry: DTensor) -> Tensor:
     shard = shard_of(entry)
     shard.check_whole_is_defined(f"a parameter of shape {tuple(entry.shape)}")
+    if entry.device.type != shard.mesh.device_type:  # NCCL cannot send offloaded state.
+        entry = entry.to(shard.mesh.device_type)  # type: ignore[assignment]
     if entry.dtype != torch.int16:
         return entry.full_tensor()
     # No back end sends int16, but all of them send two bytes under another name.

@@ -12,7 +12,10 @@ from schuss._step.driver import Group, dtype_name
 # What decides when a step's figures are exchanged, and what is made of them.
 _SHARED = ("skip_nonfinite", "skip_sigma", "skip_window", "loss_scale", "metrics_every")
 _CLIPS = ("max_grad_norm", "max_grad_norm_ratio", "max_grad_value")
-_PER_GROUP = ("master", "state_dtype", "reduce_grads", "caution", "hyperball", "ema_decay")
+_PER_GROUP = (
+    *("master", "state_dtype", "reduce_grads", "offload", "in_backward"),
+    *("caution", "hyperball", "ema_decay"),
+)
 
 
 def _options(groups: list[Group]) -> list[str]:

@@ -132,9 +132,12 @@ class ShardedDriver(StepDriver):
             if grad is not None:
                 grad = _placed_like(grad, param)
                 check_plain(grad, f"the gradient of {name}")
-            stand_in = ShardedStandIn(self, placed, placed.local_shard, grad, group)
+            stand_in = self._sharded_stand_in(param, group)(self, placed, placed.local_shard, grad, group)
         stand_in.is_owner = placed.is_owner
         return stand_in
+
+    def _sharded_stand_in(self, param: Tensor, group: Group) -> type[ShardedStandIn]:
+        return ShardedStandIn
 
     def localize(
         self, number: int, param: Tensor, grad: Tensor | None, group: Group, name: str

@@ -84,9 +84,10 @@ class ProcessGroups:
         shares = any(self.shares_work(p, group, rule) for group in groups for p in group["params"])
         if not is_sharded and self.norm is None and (not shares or any(g.get("offload") for g in groups)):
             return None
-        for key in ("offload", "in_backward"):
-            if any(group.get(key) for group in groups):
-                raise ValueError(f"'{key}' cannot go with DTensors, 'shard' or share_norm. Leave it out.")
+        if self.norm is not None and any(group.get("in_backward") for group in groups):
+            raise ValueError(
+                "'in_backward' cannot go with share_norm, which needs whole steps. Leave it out."
+            )
         from schuss._distributed.rank_plan import RankPlan
 
         return RankPlan(groups, self, rule)

@@ -137,9 +137,9 @@ class LocalShard:
         if part.shape != self.shape:
             shape = torch.Size((*shape[:-1], part.shape[-1] * self.column_parts))
         stride = torch.empty(shape, device="meta").stride()
-        wrapped = DTensor.from_local(part, self.mesh, self.placements, shape=shape, stride=stride)
-        # FSDP can keep its shards on the CPU under a mesh of GPUs.
-        return wrapped.to(part.device)  # type: ignore[return-value]
+        # from_local would move a part on the host to the mesh's GPU.
+        outline = DTensor.from_local(part.to("meta"), self.mesh, self.placements, shape=shape, stride=stride)
+        return DTensor(part, outline._spec, requires_grad=False)
 
 
 @dataclass

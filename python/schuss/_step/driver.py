@@ -131,7 +131,7 @@ class StandIn:
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._found: dict[str, Tensor] = {}
         self._order: list[int] | None = None
-        weight = self.part(param)
+        weight = self.operand(param)
         may_reorder = self.shard is None and not weight.is_contiguous()
         if may_reorder and _engine.is_plain(weight):
             order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
@@ -139,11 +139,15 @@ class StandIn:
                 self._order = order
         self.weight = self._writable(weight)
         self.writes_back = bool(self._copies)  # whether the engine's result has yet to reach the parameter
-        self.grad = None if grad is None else _readable(self._ordered(self.part(grad)))
+        self.grad = None if grad is None else _readable(self._ordered(self.operand(grad)))
 
     def part(self, tensor: Tensor) -> Tensor:
         """What this rank updates of the parameter or its gradient."""
         return tensor.detach()
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """Where the engine is to find that part."""
+        return self.part(tensor)
 
     def values(self) -> Tensor:
         """This rank's weights, where the user keeps them."""

@@ -5,7 +5,7 @@ go back up while the next is updated. Weights come down at every step, as the us
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from schuss._step.driver import Group, StandIn, StepDriver, check_parameter
 BUCKET_BYTES = 32 << 20
 
 Copies = Iterable[tuple[Tensor, Tensor]]  # each a target and its source
+Wait = Callable[[], None]  # returns when copies have arrived
 
 
 def wanted(groups: Sequence[Group]) -> bool:
@@ -35,6 +36,15 @@ def is_remote(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def applies(param: Tensor, group: Group) -> bool:
+    return bool(group.get("offload")) and is_remote(param)
+
+
+def host_tensor(shape: Sequence[int], dtype: torch.dtype, param: Tensor) -> Tensor:
+    """It comes from torch's cache of pinned memory, and is empty."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=param.is_cuda)
+
+
 @functools.cache
 def _streams(device: torch.device) -> tuple[Any, Any]:
     stream = torch.get_device_module(device).Stream
@@ -42,90 +52,96 @@ def _streams(device: torch.device) -> tuple[Any, Any]:
 
 
 class Link:
-    """One device's copies during one step. Each direction keeps its order, and the two overlap."""
+    """Copies that follow what a device's current stream has been given so far. Each direction keeps its
+    order, and the two overlap."""
 
     def __init__(self, device: torch.device) -> None:
         self._api = torch.get_device_module(device)
         self._down, self._up = _streams(device)
+        self._current = self._api.current_stream(device)
         # What goes up has come down before, so it is behind the backward pass too.
-        self._down.wait_stream(self._api.current_stream(device))
+        self._down.wait_stream(self._current)
 
-    def fetch(self, copies: Copies) -> Callable[[], None]:
-        """Starts copies to the host, and returns a function that waits for them."""
+    def fetch(self, copies: Copies) -> Wait:
+        """Starts copies to the host."""
         return self._start(self._down, copies)
 
     def send(self, copies: Copies) -> None:
         self._start(self._up, copies)
+
+    def follow_sends(self) -> None:
+        """What the current stream is given from now on sees the weights that were sent."""
+        self._current.wait_stream(self._up)
 
     def drain(self) -> None:
         """After this no copy is in flight, so any stream may use, and anyone may free, the tensors."""
         for stream in (self._down, self._up):
             self._start(stream, ())()
 
-    def _start(self, stream: Any, copies: Copies) -> Callable[[], None]:
+    def _start(self, stream: Any, copies: Copies) -> Wait:
         done = self._api.Event()
         with self._api.stream(stream):
             for target, source in copies:
                 target.copy_(source, non_blocking=True)
             done.record(stream)
-        wait: Callable[[], None] = done.synchronize
+        wait: Wait = done.synchronize
         return wait
 
 
 class Staged(StandIn):
-    """The stand-ins come from torch's cache of pinned memory, and are empty until they are fetched."""
+    """Its weight and gradient are on the host, and are empty until they are fetched."""
 
     def __init__(self, driver: StepDriver, param: Tensor, grad: Tensor | None, group: Group) -> None:
-        self._pinned = param.is_cuda
-        self._copies_on_host = {id(t): self._empty(t.shape, t.dtype) for t in (param, grad) if t is not None}
         super().__init__(driver, param, grad, group)
-        self.remote_grad = None if grad is None else grad.detach()
+        self.remote_grad = None if grad is None else self.part(grad)
         self.writes_back = True
 
-    def part(self, tensor: Tensor) -> Tensor:
-        return self._copies_on_host[id(tensor)]
+    def operand(self, tensor: Tensor) -> Tensor:
+        return host_tensor(self.part(tensor).shape, tensor.dtype, self.param)
 
     def values(self) -> Tensor:
-        return self.param.detach()
+        return self.part(self.param)
 
     def allocate(self, spec: _engine.StateSpec) -> Tensor:
-        return self._empty(spec.shape, getattr(torch, spec.dtype)).zero_()
+        return host_tensor(spec.shape, getattr(torch, spec.dtype), self.param).zero_()
 
     def find(self, name: str) -> Any:
         state = self.driver.state.get(self.param, {})
         entry = state.get(name)
         # Some frameworks move all state to its parameter's device.
         if isinstance(entry, Tensor) and entry.is_cuda:
-            state[name] = self._empty(entry.shape, entry.dtype).copy_(entry)
+            state[name] = entry.cpu()
         return super().find(name)
 
     def reload(self) -> None:
         self._copies.append((self.values(), self.weight))
         super().reload()
 
-    def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pinned)
-
 
 @dataclass
 class _Bucket:
     link: Link
     staged: dict[int, Staged] = field(default_factory=dict)  # by the engine's id
-    size: int = 0
 
-    def fetch_gradients(self) -> Callable[[], None]:
+    def fetch_gradients(self) -> Wait:
         pairs = ((stand_in.grad, stand_in.remote_grad) for stand_in in self.staged.values())
         return self.link.fetch(
             [(own, remote) for own, remote in pairs if own is not None and remote is not None]
         )
 
-    def fetch_weights(self) -> Callable[[], None]:
+    def fetch_weights(self) -> Wait:
         return self.link.fetch([(stand_in.weight, stand_in.values()) for stand_in in self.staged.values()])
 
-    def update(self, engine: _engine.Engine, without: Sequence[int]) -> None:
-        own = {number: stand_in for number, stand_in in self.staged.items() if number not in without}
-        engine.update(list(own))
-        self.link.send([(stand_in.values(), stand_in.weight) for stand_in in own.values()])
+
+def bucket_numbers(sizes: Iterable[int]) -> list[int]:
+    """For tensors of so many bytes. One that would overfill a bucket starts the next."""
+    numbers, number, used = [], 0, 0
+    for size in sizes:
+        if used and used + size > BUCKET_BYTES:
+            number, used = number + 1, 0
+        numbers.append(number)
+        used += size
+    return numbers
 
 
 class OffloadDriver(StepDriver):
@@ -133,24 +149,24 @@ class OffloadDriver(StepDriver):
 
     def stand_in(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:
         check_parameter(param, grad, name)
-        return (Staged if group.get("offload") and is_remote(param) else StandIn)(self, param, grad, group)
+        return (Staged if applies(param, group) else StandIn)(self, param, grad, group)
 
     def run(self, engine: _engine.Engine, sharing_memory: Sequence[int]) -> None:
         staged = {number: own for number, own in self.stand_ins.items() if isinstance(own, Staged)}
         links = {device: Link(device) for device in {own.param.device for own in staged.values()}}
-        buckets: list[_Bucket] = []
-        for number, stand_in in staged.items():
-            link = links[stand_in.param.device]
-            if not buckets or buckets[-1].link is not link or buckets[-1].size >= BUCKET_BYTES:
-                buckets.append(_Bucket(link))
-            buckets[-1].staged[number] = stand_in
-            buckets[-1].size += stand_in.weight.nbytes
+        buckets: dict[Hashable, _Bucket] = {}
+        for bucket, number in sorted(zip(self._bucket_numbers(staged), staged, strict=True)):
+            device = staged[number].param.device
+            buckets.setdefault((bucket, device), _Bucket(links[device])).staged[number] = staged[number]
         try:
-            self._pipeline(engine, buckets, sharing_memory)
+            self._pipeline(engine, list(buckets.values()), sharing_memory)
             super().run(engine, sharing_memory)
         finally:
             for link in links.values():
                 link.drain()
+
+    def _bucket_numbers(self, staged: dict[int, Staged]) -> list[int]:
+        return bucket_numbers(stand_in.weight.nbytes for stand_in in staged.values())
 
     def _pipeline(self, engine: _engine.Engine, buckets: list[_Bucket], without: Sequence[int]) -> None:
         measured = engine.needs_measuring()
@@ -168,4 +184,11 @@ class OffloadDriver(StepDriver):
                 wait()
         for bucket, wait in zip(buckets, weights, strict=True):
             wait()
-            bucket.update(engine, without)
+            numbers = [number for number in bucket.staged if number not in without]
+            engine.update(numbers)
+            self._send([self.stand_ins.pop(number) for number in numbers], bucket.link)
+
+    def _send(self, updated: list[StandIn], link: Link) -> None:
+        link.send([(stand_in.values(), stand_in.weight) for stand_in in updated])
+        link.follow_sends()
+        self._write_back(updated)

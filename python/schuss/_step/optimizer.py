@@ -348,15 +348,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def _driver(self) -> StepDriver:
         plan = self._process_groups.rank_plan(self.param_groups, self._rule)
-        offloads = plan is None and offload.wanted(self.param_groups)
+        offloads = offload.wanted(self.param_groups)
         chosen_by = (weakref.ref(self), plan, offloads)
         if self._last_driver is None or self._last_driver[0] != chosen_by:
             if plan is None:
                 driver = offload.OffloadDriver(self) if offloads else StepDriver(self)
             else:
                 from schuss._distributed.driver import ShardedDriver
+                from schuss._distributed.offload import ShardedOffloadDriver
 
-                driver = ShardedDriver(self, plan)
+                driver = (ShardedOffloadDriver if offloads else ShardedDriver)(self, plan)
             self._last_driver = chosen_by, driver
         return self._last_driver[1]
 

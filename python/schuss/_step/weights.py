@@ -57,14 +57,17 @@ class _Parameter:
 
     def like_parameter(self, part: Tensor) -> Tensor:
         """An fp32 copy with the parameter's shape, device, strides and placements."""
+        device = self.param.device
         if self.is_dtensor:
-            copy: Tensor = self.shard.wrap(part.to(torch.float32, copy=True).reshape(self.shard.shape))
+            copy: Tensor = self.shard.wrap(
+                part.to(device, torch.float32, copy=True).reshape(self.shard.shape)
+            )
             return copy
         if self.shard is not None:
-            part = self.shard.wrap(part.contiguous()).full_tensor()
+            part = self.shard.wrap(part.to(device).contiguous()).full_tensor()
         if _engine.is_plain(self.param):
             return torch.empty_like(self.param.detach(), dtype=torch.float32).copy_(part)
-        return part.to(self.param.device, torch.float32, copy=True)
+        return part.to(device, torch.float32, copy=True)
 
     def local_values(self, value: Tensor) -> Tensor:
         """From a whole tensor or a DTensor, fp32 values for all that this rank holds of the parameter."""
