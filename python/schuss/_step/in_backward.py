@@ -25,7 +25,7 @@ def check(optimizer: "Optimizer") -> None:
     groups = optimizer.param_groups
     if not wanted(groups):
         return
-    _check_gradients_are_final(groups)
+    _check_alone()
     for key in ("main_grad", "shard", "capturable"):
         if any(group.get(key) for group in groups):
             raise ValueError(f"'in_backward' cannot go with '{key}', which needs whole steps. Leave one out.")
