@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.connection import wait
 from unittest import mock
@@ -56,8 +57,9 @@ def _main(rank, world, backend, store, patience, pipe, function, arguments):
     time.sleep(patience)  # until the others have reported too
 
 
-def on_ranks(world, function, *arguments, backend="gloo", patience=_PATIENCE):
-    """Raises what the first rank to fail has raised. A rank that dies, or waits too long, fails too."""
+@contextmanager
+def started_ranks(world, function, *arguments, backend="gloo", patience=_PATIENCE):
+    """A pipe for each rank, which gives its traceback or None. The ranks are killed afterwards."""
     context = multiprocessing.get_context("forkserver" if backend == "gloo" or EMULATED else "spawn")
     multiprocessing.set_forkserver_preload(_PRELOADED)
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if backend == "gloo" else {}  # CUDA does not survive a fork
@@ -72,19 +74,25 @@ def on_ranks(world, function, *arguments, backend="gloo", patience=_PATIENCE):
                 writer.close()
                 processes.append(process)
                 pipes.append(reader)
-            while pipes:
-                ready = wait(pipes, patience)
-                assert ready, "the ranks hang"
-                pipes.remove(ready[0])
-                try:
-                    failure = ready[0].recv()
-                except EOFError:
-                    raise ChildProcessError("a rank has died") from None
-                assert failure is None, failure
+            yield pipes
         finally:
             for process in processes:
                 process.kill()
                 process.join()
+
+
+def on_ranks(world, function, *arguments, backend="gloo", patience=_PATIENCE):
+    """Raises what the first rank to fail has raised. A rank that dies, or waits too long, fails too."""
+    with started_ranks(world, function, *arguments, backend=backend, patience=patience) as pipes:
+        while pipes:
+            ready = wait(pipes, patience)
+            assert ready, "the ranks hang"
+            pipes.remove(ready[0])
+            try:
+                failure = ready[0].recv()
+            except EOFError:
+                raise ChildProcessError("a rank has died") from None
+            assert failure is None, failure
 
 
 def on_device_ranks(device, world, function, *arguments):

@@ -12,7 +12,7 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,11 +39,11 @@ def new_save(folder: Path, keep: int) -> Iterator[Path]:
         checksums = _shared_out(names, lambda name: _checksum(path / name))
         _first_rank_says(lambda: _write_checksums(path, checksums))
     except (CheckpointException, OSError):  # raised on all ranks, once none of them is writing
-        _first_rank_says(lambda: shutil.rmtree(path, ignore_errors=True))
+        _first_rank_says(lambda: _remove(path, ignore_errors=True))
         raise
     except BaseException:
         if not is_distributed() or dist.get_rank() == 0:
-            shutil.rmtree(path, ignore_errors=True)
+            _remove(path, ignore_errors=True)
         raise
     _first_rank_says(lambda: _prune(folder, keep))
 
@@ -84,9 +84,15 @@ def _prune(folder: Path, keep: int) -> None:
     kept = _complete_saves(folder)[-keep:]
     for path in _saves(folder).values():
         if path not in kept:
-            (path / _CHECKSUMS).unlink(missing_ok=True)
-            (path / _METADATA).unlink(missing_ok=True)
-            shutil.rmtree(path)
+            _remove(path)
+
+
+def _remove(path: Path, *, ignore_errors: bool = False) -> None:
+    """First what marks it as complete: when one rank dies, the launcher kills the others too."""
+    with suppress(OSError) if ignore_errors else nullcontext():
+        (path / _CHECKSUMS).unlink(missing_ok=True)
+        (path / _METADATA).unlink(missing_ok=True)
+    shutil.rmtree(path, ignore_errors=ignore_errors)
 
 
 def _checksum(file: Path) -> str:
