@@ -1,11 +1,13 @@
 """Time and memory of a step."""
 
 import ctypes
+import platform
 import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -18,6 +20,7 @@ Step = Callable[[], object]
 _FEWEST_ROUNDS = 5
 _MOST_ROUNDS = 500
 _STEPS_BETWEEN_EVENTS = 4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def _time(step: Step, device: torch.device) -> float:
@@ -65,6 +68,21 @@ def mean_seconds(steps: Sequence[Step], device: torch.device, count: int) -> lis
 def _peak_resident_bytes() -> int:
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(kibibytes)
+
+
+@contextmanager
+def unpooled_memory() -> Iterator[None]:
+    """Has glibc give a freed tensor's pages back at once, so that `peak_bytes` counts live tensors alone."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 64 << 10)
+    try:
+        yield
+    finally:  # to where glibc moves them by itself, once it has seen large tensors
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def peak_bytes(step: Step, device: torch.device) -> int | None:
