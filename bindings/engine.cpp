@@ -11,6 +11,7 @@
 #include "groups.h"
 #include "module.h"
 #include "schuss/runtime.h"
+#include "user_rules.h"
 #include "values.h"
 
 namespace schuss::python {
@@ -111,7 +112,7 @@ DType dtype_named(std::string_view name) {
 }
 
 void bind_options(nb::module_& module) {
-  module.def("rule_names", &rule_names);
+  bind_user_rules(module);
   module.def("rule_defaults", [](std::string_view rule) { return to_python(rule_defaults(rule)); });
   module.def("engine_defaults", [] { return to_python(engine_defaults()); });
   module.def("is_option", &is_option);

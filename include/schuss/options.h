@@ -28,6 +28,8 @@ struct RuleTraits {
   bool elementwise;                          ///< A step is all it does, and no element depends on another.
   bool adam;                                 ///< It is a form of Adam, with Adam's `betas` and `eps`.
   bool global_sums;  ///< Its first `update` in a step reads all its weights and gradients.
+  /// Empty for a built-in rule. Two processes have defined a user's rule alike if they agree on this.
+  std::string_view digest = {};
 };
 RuleTraits rule_traits(std::string_view rule);
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "compile/cache.h"
 #include "cuda/gpu.h"
 #include "cuda/launch_options.h"
 #include "cuda/shape.h"
@@ -109,7 +110,7 @@ std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, i
   for (const cuda::Source& source : sources) {
     files.push_back(cuda::compile(source, architecture).file);
     if (!files.back().empty()) continue;
-    throw Error("the kernel cache '" + cuda::cache_directory().string() +
+    throw Error("the kernel cache '" + compile::cache_directory().string() +
                 "' cannot be written. Set SCHUSS_CACHE_DIR to a folder that can.");
   }
   return files;

@@ -1,13 +1,10 @@
 #include "cuda/compiler.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <fstream>
 #include <memory>
-#include <random>
-#include <sstream>
 #include <vector>
 
+#include "compile/cache.h"
 #include "cuda/libraries.h"
 #include "cuda/shape.h"
 #include "schuss/value.h"
@@ -16,23 +13,10 @@ namespace schuss::cuda {
 namespace {
 
 namespace fs = std::filesystem;
+using namespace schuss::compile;
 
 // No fused multiply-adds, so that the GPU rounds as the CPU does.
 constexpr const char* kOptions[] = {"--std=c++20", "--device-as-default-execution-space", "--fmad=false"};
-
-/// FNV-1a, which unlike std::hash is the same in every build.
-u64 digest(std::string_view text, u64 state = 0xcbf29ce484222325) {
-  for (const char byte : text) state = (state ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
-  return state;
-}
-
-std::string hex(u64 number) {
-  std::ostringstream text;
-  text.fill('0');
-  text.width(16);
-  text << std::hex << number;
-  return text.str();
-}
 
 Source entry_point(const std::string& name, const std::string& parameters, const std::string& call,
                    int blocks_per_sm = 0) {
@@ -45,41 +29,14 @@ Source entry_point(const std::string& name, const std::string& parameters, const
 
 fs::path cache_file(const Source& source, int architecture) {
   static const u64 library = [] {
-    u64 state = digest(std::to_string(nvrtc().major) + "." + std::to_string(nvrtc().minor));
+    u64 state = digest(std::to_string(nvrtc().major) + "." + std::to_string(nvrtc().minor), headers_digest());
     for (const char* option : kOptions) state = digest(option, state);
-    for (const Header& header : embedded_headers()) state = digest(header.text, state);
     return state;
   }();
   const fs::path directory = cache_directory();
   if (directory.empty()) return {};
   return directory / (source.name + "-sm_" + std::to_string(architecture) + "-" +
                       hex(digest(source.text, library)) + ".cubin");
-}
-
-/// A file ends with the digest of the rest, as the driver would crash on one that a full disk has cut short.
-std::string read_cached(const fs::path& file) {
-  std::ostringstream content;
-  content << std::ifstream(file, std::ios::binary).rdbuf();
-  const std::string all = content.str();
-  const std::size_t size = all.size() - std::min<std::size_t>(all.size(), 16);
-  const std::string cubin = all.substr(0, size);
-  return all.substr(size) == hex(digest(cubin)) ? cubin : "";
-}
-
-/// Written under a name of its own and then renamed, so that any number of processes may race.
-bool write_cached(const fs::path& file, const std::string& cubin) {
-  std::error_code failure;
-  fs::create_directories(file.parent_path(), failure);
-  if (failure) return false;
-  std::random_device random;
-  const fs::path draft = file.string() + "." + hex(u64{random()} << 32 | random());
-  std::ofstream out(draft, std::ios::binary);
-  out << cubin << hex(digest(cubin));
-  out.close();
-  if (out) fs::rename(draft, file, failure);
-  const bool written = out && !failure;
-  fs::remove(draft, failure);
-  return written;
 }
 
 int target_for(int architecture) {
@@ -146,16 +103,6 @@ Source Source::of_sweep(const KernelKey& key, int blocks_per_sm) {
 }
 
 Source Source::of_stages() { return entry_point("schuss_stage", ", int stage", "stage(launch, stage)"); }
-
-fs::path cache_directory() {
-  constexpr std::pair<const char*, const char*> kPlaces[] = {
-      {"SCHUSS_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "schuss"}, {"HOME", ".cache/schuss"}};
-  for (const auto& [variable, below] : kPlaces) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != 0) return fs::path(value) / below;
-  }
-  return {};
-}
 
 int compatible_architecture(int wanted, std::span<const int> known) {
   // Machine code runs on later GPUs of its major version, but that of a Tegra chip only on that chip.

@@ -9,13 +9,6 @@
 
 namespace schuss::cuda {
 
-struct Header {
-  const char *name, *text;
-};
-
-/// The freestanding headers, as they were when the library was built.
-std::span<const Header> embedded_headers();
-
 /// One entry point, and the program that defines it.
 struct Source {
   std::string name, text;
@@ -34,8 +27,5 @@ int compatible_architecture(int wanted, std::span<const int> known);
 
 /// Machine code that runs on an architecture such as 90, from the cache or else from NVRTC.
 Compiled compile(const Source& source, int architecture);
-
-/// SCHUSS_CACHE_DIR, or "schuss" in the user's cache folder.
-std::filesystem::path cache_directory();
 
 }  // namespace schuss::cuda

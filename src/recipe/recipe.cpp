@@ -21,12 +21,16 @@ constexpr std::string_view kRecipeKeys[] = {"groups",     "fallback",     "stric
 constexpr std::string_view kMatrixKeys[] = {"fallback", "infer_stacks", "per_head_muon"};
 
 std::string read_rule(std::string_view key, const Value& value) {
-  const Names rules = rule_names();
-  return std::string(rules[read_choice(key, value, rules)]);
+  return std::string(find_rule(value, key).name);
 }
 
 Names top_level_keys(std::string_view rule) {
   return Names{"rule"} + option_names(rule) + Names(std::begin(kRecipeKeys), std::end(kRecipeKeys));
+}
+
+Names entry_keys() {
+  return Selector::keys() + Names{"rule",    "lr_mult",   "wd_mult", "width_power", "tag",
+                                  "exclude", "exclusive", "error",   "require"};
 }
 
 /// Whether a value that may also be a number is meant as true or false.
@@ -199,9 +203,7 @@ class RecipeChecker {
       }
     }
     option_keys = option_keys + keys_of(engine_defaults());
-    const Names actions{"rule",    "lr_mult",   "wd_mult", "width_power", "tag",
-                        "exclude", "exclusive", "error",   "require"};
-    fields.allow_only(Selector::keys() + actions + option_keys);
+    fields.allow_only(entry_keys() + option_keys);
 
     Entry entry{.name = name,
                 .selector = Selector::read(fields, recipe_.tags),
@@ -248,6 +250,8 @@ class RecipeChecker {
 };
 
 }  // namespace
+
+Names recipe_keys() { return entry_keys() + Names(std::begin(kRecipeKeys), std::end(kRecipeKeys)); }
 
 const std::string& rule_of(const Options& options) { return *options.at("rule").get_if<std::string>(); }
 

@@ -50,4 +50,7 @@ bool names_matrix_rule(const Options& options);
 /// Adds those of `tags` that `all` lacks.
 void add_tags(std::vector<std::string>& all, const std::vector<std::string>& tags);
 
+/// The keys of a recipe and of its entries that are no options.
+Names recipe_keys();
+
 }  // namespace schuss

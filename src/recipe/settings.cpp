@@ -164,7 +164,7 @@ void check_keys(const Options& options, const NamedRule& rule) {
 /// OLMo's choice: the larger of the rule's betas.
 double default_norm_beta(const Options& options, const NamedRule& rule) {
   const Value* betas = OptionReader(options, rule_defaults(rule.name)).find("betas");
-  if (betas == nullptr) return 0.95;
+  if (betas == nullptr || betas->get_if<List>() == nullptr) return 0.95;
   double beta = 0;
   for (const Value& value : *betas->get_if<List>()) beta = greater(beta, read_number("betas", value));
   return beta;
@@ -183,6 +183,23 @@ void check_matrix_rules(std::span<const Settings* const> groups, bool capturable
     projects |= group->matrix && group->rule->matrix->inner != nullptr;
   }
   if (unprojected != nullptr && !projects) unprojected->ask_for_rank();
+}
+
+const NamedRule& with_defaults(std::string_view rule) {
+  const NamedRule& named = find_rule(std::string(rule));
+  std::call_once(named.described, [&] {
+    OptionReader option(named.preset, named.preset, &named.options);
+    Settings settings;
+    settings.rule = named.rule;
+    describe_rule(option, settings);
+    for (const auto& [key, value] : named.preset) {
+      if (named.options.find(key) == nullptr) named.options[key] = value;
+    }
+    named.defaults = named.options;
+    if (named.rule->matrix == nullptr) return;
+    for (const std::string_view key : matrix::opt_in_options()) named.defaults.erase(key);
+  });
+  return named;
 }
 
 }  // namespace
@@ -266,36 +283,9 @@ SharedSettings shared_settings(std::span<const Settings* const> groups) {
   return shared;
 }
 
-const Options& rule_options(std::string_view rule) {
-  static const std::vector<Options> defaults = [] {
-    std::vector<Options> all;
-    for (const NamedRule& named : named_rules()) {
-      Options& values = all.emplace_back();
-      OptionReader option(named.preset, named.preset, &values);
-      Settings settings;
-      settings.rule = named.rule;
-      describe_rule(option, settings);
-      for (const auto& [key, value] : named.preset) {
-        if (values.find(key) == nullptr) values[key] = value;
-      }
-    }
-    return all;
-  }();
-  return defaults[&find_rule(std::string(rule)) - named_rules().data()];
-}
+const Options& rule_options(std::string_view rule) { return with_defaults(rule).options; }
 
-const Options& rule_defaults(std::string_view rule) {
-  static const std::vector<Options> defaults = [] {
-    std::vector<Options> all;
-    for (const NamedRule& named : named_rules()) {
-      Options& values = all.emplace_back(rule_options(named.name));
-      if (named.rule->matrix == nullptr) continue;
-      for (const std::string_view key : matrix::opt_in_options()) values.erase(key);
-    }
-    return all;
-  }();
-  return defaults[&find_rule(std::string(rule)) - named_rules().data()];
-}
+const Options& rule_defaults(std::string_view rule) { return with_defaults(rule).defaults; }
 
 const Options& engine_defaults() {
   static const Options defaults = [] {
@@ -309,9 +299,12 @@ const Options& engine_defaults() {
   return defaults;
 }
 
+bool is_engine_option(std::string_view key) {
+  return engine_defaults().find(key) != nullptr || is_unsupported(key);
+}
+
 bool is_option(std::string_view rule, std::string_view key) {
-  return rule_options(rule).find(key) != nullptr || engine_defaults().find(key) != nullptr ||
-         is_unsupported(key);
+  return rule_options(rule).find(key) != nullptr || is_engine_option(key);
 }
 
 Names option_names(std::string_view rule) { return keys_of(rule_options(rule)) + keys_of(engine_defaults()); }

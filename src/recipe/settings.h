@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "options/fields.h"
-#include "recipe/rule_table.h"
+#include "registry/rule_table.h"
 #include "schuss/options.h"
 
 namespace schuss {
@@ -18,6 +18,8 @@ inline constexpr std::string_view kScheduleKeys[] = {"schedule", "weight_decay_s
 const Options& rule_options(std::string_view rule);
 /// The rule's own options, then the engine's.
 Names option_names(std::string_view rule);
+/// Whether the key means the same under every rule.
+bool is_engine_option(std::string_view key);
 
 /// The options that hold for a whole optimizer. Groups that state one have to agree on it.
 struct SharedSettings {

@@ -36,15 +36,30 @@ void GroupTable::parse(Entry& entry, const Options& options) {
   Settings settings(options);
   if (const char* option = settings.host_option)
     throw Error("'" + std::string(option) + "' belongs to the Python front end. Leave it out in C++.");
+  if (!settings.rule->digest.empty() && std::ranges::count(user_rules_, settings.named) == 0)
+    user_rules_.push_back(settings.named);
   const bool same =
       entry.structure != 0 && StorageLayout::inputs(settings) == StorageLayout::inputs(entry.settings);
   entry = {options, std::move(settings), same ? entry.structure : ++structures_};
 }
 
+/// A run must not change its formula unasked, as it would when a notebook's cell is edited and run again.
+void GroupTable::refuse_replaced_rules() const {
+  for (const NamedRule* used : user_rules_) {
+    const auto has_its_name = [&](const Settings* group) { return group->named->name == used->name; };
+    if (!used->is_replaced || std::ranges::none_of(settings_, has_its_name)) continue;
+    const RuleInfo& now = *find_rule(std::string(used->name)).rule;
+    if (now.digest == used->rule->digest) continue;
+    throw Error(
+        "the rule '" + std::string(used->name) + "' has been defined anew at " + now.origin +
+        " since this optimizer was made. Make a new optimizer, which can load this one's state dict.");
+  }
+}
+
 void GroupTable::choose_groups(std::string_view operation, StepOutline& step) const {
   const auto is_asked = [&](const rules::Access& access) { return access.operation == operation; };
-  const auto has_it = [&](const NamedRule& named) {
-    return std::ranges::any_of(named.rule->passes, is_asked);
+  const auto has_it = [&](const NamedRule* named) {
+    return std::ranges::any_of(named->rule->passes, is_asked);
   };
   if (std::ranges::none_of(named_rules(), has_it))
     throw Error("no rule has the operation '" + std::string(operation) + "'. Check its spelling.");
@@ -69,6 +84,7 @@ StepOutline GroupTable::outline(const StepInputs& inputs, i64 attempts) const {
   constexpr StepRecord::Kind kByPart[] = {StepRecord::kWhole, StepRecord::kFirstPart, StepRecord::kNextPart};
   const bool is_step = inputs.operation == "step";
   StepOutline outline = {{.kind = is_step ? kByPart[inputs.part] : StepRecord::kOperation}};
+  refuse_replaced_rules();
   choose_groups(inputs.operation, outline);
 
   bool by_norm = false;

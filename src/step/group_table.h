@@ -38,10 +38,12 @@ class GroupTable {
   };
 
   void parse(Entry& entry, const Options& options);
+  void refuse_replaced_rules() const;
   void choose_groups(std::string_view operation, StepOutline& step) const;
 
   std::vector<Entry> entries_;
-  std::vector<const Settings*> settings_;  ///< Empty until the entries are checked against each other.
+  std::vector<const Settings*> settings_;     ///< Empty until the entries are checked against each other.
+  std::vector<const NamedRule*> user_rules_;  ///< Each definition that a group has had.
   SharedSettings shared_;
   u64 structures_ = 0;
 };

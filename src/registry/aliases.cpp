@@ -1,5 +1,5 @@
 /// The names that configs use, each with the defaults and the decay mode of the class that it stands for.
-#include "recipe/rule_table.h"
+#include "registry/rule_table.h"
 
 namespace schuss {
 

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "schuss/detail/user_rule.h"
+
+namespace schuss::python {
+
+/// From the result of `Signature.describe`.
+detail::UserRule to_user_rule(nanobind::handle described);
+
+void bind_user_rules(nanobind::module_& module);
+
+}  // namespace schuss::python
