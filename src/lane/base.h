@@ -62,8 +62,8 @@ struct TypeList {
 
   /// Calls `visit(Item{}, position)` for each type.
   template <class Visit>
-  SCHUSS_INLINE static constexpr void each(Visit visit) {
-    int position = 0;
+  SCHUSS_INLINE static constexpr void each([[maybe_unused]] Visit visit) {
+    [[maybe_unused]] int position = 0;
     (visit(Items{}, position++), ...);
   }
 
