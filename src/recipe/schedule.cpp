@@ -47,7 +47,7 @@ class Compiler {
     if (definition.get_if<Dict>() != nullptr) {
       Fields fields(key, definition);
       position(fields);
-      part = dictionary(fields, 0, {"unit", "first_step", "count_skipped", "tokens_per_step"});
+      part = dictionary(fields, 0, {"unit", "first_step", "count_skipped", "tokens_per_step", "stage"});
     } else if (definition.is_none()) {
       nodes_.push_back({.op = Node::constant, .end = 1});
     } else {
@@ -62,6 +62,7 @@ class Compiler {
     unit_.tokens = fields.choice("unit", {"steps", "tokens"}) == 1;
     nodes_[0].other = static_cast<i32>(fields.count("first_step", {.low = 0, .high = 1}).value_or(0));
     nodes_[0].count_skipped = fields.flag("count_skipped", false);
+    fields.texts("stage");  // Only a load looks at it.
     if (!fields.has("tokens_per_step")) {
       if (unit_.tokens) nodes_[0].op = Node::tokens;
       return;

@@ -32,11 +32,14 @@ def stamp(saved: dict[str, Any]) -> dict[str, Any]:
     torch.distributed.checkpoint keeps nothing but state and groups, and wants to find each of their keys in a
     checkpoint. So the first group has the version only beside entries that torch's optimizers lack anyway,
     and how a run is sharded becomes an empty dict: the key is there, but nothing is stored or looked for.
+    A stage has no name before its first step, or a partial load would leave the live name in the dict.
     """
     groups = saved["param_groups"]
     codes.remember_versions(saved["state"].values())
     for group in groups:
         group.update({key: {} for key in options.SHARDING if key in group})
+        if takeover.stage_of([group]) and not groups[0].get("progress", {}).get("attempts"):
+            group["schedule"] = {**group["schedule"], "stage": ""}
         if any(codes.coded_keys(saved["state"].get(key, {})) for key in group["params"]):
             group.update(codes.locked(group))
     keys = {key for entries in saved["state"].values() for key in entries}
@@ -66,7 +69,7 @@ def loader(
     loads, sources = _loads(saved, groups, driver)
 
     live_progress = engine.progress(live)
-    clock = takeover.Clock(saved, live_progress, loads)
+    clock = takeover.Clock(saved, live_progress, loads, takeover.stage_of(live))
     counters = [
         {key: new.get(key) for key in own}
         for new, own in zip(saved_groups, live_progress["groups"], strict=True)

@@ -77,11 +77,19 @@ def _unused(entries: Mapping[str, Any], param: Tensor, group: Group, rule: str) 
     return {key for key, entry in entries.items() if key not in known and isinstance(entry, Tensor)}
 
 
+def stage_of(groups: Sequence[Group]) -> Any:
+    """The name that the schedule gives to this stage of a run, if any."""
+    schedules = (group.get("schedule") for group in groups)
+    return next((one["stage"] for one in schedules if isinstance(one, Mapping) and one.get("stage")), None)
+
+
 class Clock:
     """How far the saved run has come. Where the checkpoint does not say, as far as its most updated
-    parameter."""
+    parameter. A live `stage` that is not the saved one starts at 0."""
 
-    def __init__(self, saved: Mapping[str, Any], live_progress: Group, loads: Sequence[Load]) -> None:
+    def __init__(
+        self, saved: Mapping[str, Any], live_progress: Group, loads: Sequence[Load], stage: Any
+    ) -> None:
         first = saved["param_groups"][0]
         progress = first.get("progress", {})
         if not isinstance(progress, Mapping):
@@ -95,16 +103,21 @@ class Clock:
         # a torch optimizer that has loaded our groups saves them again, with the one that they had then.
         updates = progress.get("updates")
         is_behind = isinstance(updates, int) and updates < steps and "format_version" not in saved
+        saved_stage = stage_of(saved["param_groups"])
+        is_behind &= not (stage or saved_stage)  # The parameters count the steps of earlier stages too.
         by_name = any(isinstance(key, str) for key in saved["state"])
         self.is_partial = is_behind and by_name and updates == live_progress.get("updates")
         is_stale = self.is_partial or (is_behind and not by_name and "format_version" in first)
         self.is_saved = updates is not None and not is_stale
         estimate = {"updates": steps, "attempts": steps}
         self.progress = {**progress, **estimate} if is_stale else {**estimate, **progress}
+        self.starts_stage = bool(stage) and stage != saved_stage
+        if self.starts_stage:
+            self.progress |= dict.fromkeys(("updates", "attempts", "update_tokens", "attempt_tokens"), 0)
 
     def warnings(self, groups: Sequence[Group]) -> list[str]:
         schedules = [group[key] for group in groups for key in _options.SCHEDULES if group.get(key)]
-        if self.is_saved or not schedules:
+        if self.is_saved or self.starts_stage or not schedules:
             return []
         if any(map(_counts_tokens, schedules)) and self.progress["updates"]:
             lacking, keys = "tokens", "{'updates': n, 'attempts': n, 'update_tokens': t, 'attempt_tokens': t}"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from schuss import _engine
+from schuss._checkpoint.takeover import stage_of
 from schuss._step.driver import Group, State
 
 
@@ -12,9 +13,9 @@ def restore_clock(engine: _engine.Engine, groups: list[Group], state: State) -> 
     progress = engine.progress(groups)
     if not steps or progress.get("attempts") or any(any(own.values()) for own in progress["groups"]):
         return
-    if any(progress["groups"]):
+    if any(progress["groups"]) or stage_of(groups):
         raise ValueError(
-            "the optimizer's state was loaded without its load_state_dict(), so the rule's counts are lost. "
+            "the optimizer's state was loaded without its load_state_dict(), so the run's counts are lost. "
             "Have the wrapper call the optimizer's own state_dict() and load_state_dict()."
         )
     engine.restore(groups, {**progress, "updates": steps, "attempts": steps})
