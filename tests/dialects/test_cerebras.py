@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from samples import SAMPLES, groups_by_name, option_by_name, quietly, rates
+from samples import SAMPLES, groups_by_name, model_with, option_by_name, quietly, rates
 
 import schuss
 
@@ -13,6 +13,7 @@ FALL = A | {"end_learning_rate": 0.5, "total_iters": 4}
 DECAY = A | {"total_iters": 4, "decay_rate": 0.5}
 CYCLE = {"base_lr": 0.1, "max_lr": 1.0, "step_size_up": 4}
 RISE = {"LinearLR": {"initial_learning_rate": 0, "end_learning_rate": 1, "total_iters": 2}}
+BERT = {"name": "bert", "hidden_size": 8, "mup_base_hidden_size": 4}
 
 
 def half_cosine(u):
@@ -159,6 +160,45 @@ def test_base_widths_imply_mup_factors_and_stated_ones_replace_them():
         factors(decoder_kernel=0.1)
 
 
+def mup_factors(names, model, **stated):
+    network = model_with(names)
+    factors = option_by_name(v2({"lr": 1, "adjust_learning_rate": stated}, model=model), "lr", network)
+    return [factors[name] for name in names]
+
+
+def test_bert_has_mup_groups_of_its_own():
+    layer = "bert_encoder.transformer_encoder.layers.0"
+    parts = ("self_attn.proj_q_dense_layer", "ffn.ffn.0.linear_layer", "ffn.ffn.1.linear_layer")
+    names = [*(f"{layer}.{part}.weight" for part in parts), "pooler.weight", "embedding_layer.weight"]
+    model = BERT | {"filter_size": 32, "mup_base_filter_size": 8}
+    assert mup_factors(names, model) == [0.5, 0.5, 0.25, 0.5, 1]
+    assert mup_factors(names, {}, pooler=3) == [1, 1, 1, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, [0.5, 0.5, 0.25, 0.125, 0.5, 0.5]),
+        ({"mup_base_d_kv": 4}, [0.25, 0.0625, 0.25, 0.125, 0.5, 0.5]),
+        ({"use_transformer_initialization": True}, [1] * 6),
+    ],
+)
+def test_t5_has_mup_groups_of_its_own(more, expected):
+    parts = ("self_attn.proj_k_dense_layer", "self_attn.proj_output_dense_layer", "ffn.ffn.0", "ffn.ffn.1")
+    model = {"name": "t5", "d_model": 16, "mup_base_d_model": 4, "d_ff": 64, "mup_base_d_ff": 8} | more
+    for side in ("encoder", "decoder"):
+        names = [*(f"{side}.layers.0.{part}.weight" for part in parts), "embedding.weight", "lm_head.weight"]
+        assert mup_factors(names, model) == expected
+
+
+def test_a_models_lr_adjustment_groups_replace_those_of_its_family():
+    groups = {"a": "a.*", "b": ["b.*", "c.*"], "d": {"param_filter_patterns": "d.*", "scale": 4}, "e": "e.*"}
+    names = [f"{letter}.weight" for letter in "abcde"]
+    assert mup_factors(names, {"lr_adjustment_groups": groups}, a=2, b=3) == [2, 3, 3, 4, 1]
+    with pytest.raises(ValueError, match="embedding' is not a known key"):
+        mup_factors(names, {"lr_adjustment_groups": groups}, embedding=2)
+
+
 @pytest.mark.parametrize(
     ("name", "stated", "expected"),
     [
@@ -194,7 +234,8 @@ def test_a_key_that_cerebras_ignores_is_a_warning():
         (v2(name="AdamWW"), "Did you mean 'AdamW'"),
         (v2({"weight_decya": 0.1}), "Did you mean 'weight_decay'"),
         (v2({"adjust_learning_rate": {"decoder_kernal": 2}}), "Did you mean 'decoder_kernel'"),
-        (v2(model={"mup_base_d_model": 4}), "mup_base_d_model"),
+        (v2(model={"name": "gpt2", "mup_base_d_model": 4}), "mup_base_d_model"),
+        (v2(model=BERT | {"lr_adjustment_groups": {"pooler": "*"}}), "lacks 'encoder_attention'"),
         (v2(precision={"max_gradient_norm": 1, "max_gradient_value": 1}), "exclude each other"),
         (v2(schedulers=[{"LambdaLR": A}]), "needs code"),
         (v2(schedulers=[RISE, RISE]), "as does another"),

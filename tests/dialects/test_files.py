@@ -58,14 +58,16 @@ def test_json_may_have_comments_and_trailing_commas(tmp_path):
 
 def test_a_merged_key_may_be_overridden(tmp_path):
     text = "base: &base {name: adamw, learning_rate: 1}\noptimizer: {<<: *base, learning_rate: 1e-4}"
-    assert read(tmp_path, text)["lr"] == 1e-4
+    with pytest.warns(UserWarning, match="'base'"):
+        assert read(tmp_path, text)["lr"] == 1e-4
 
 
 def test_tags_are_never_built(tmp_path):
     made = tmp_path / "made"
     call = f"!!python/object/apply:os.mkdir ['{made}']"
     text = f"hook: {call}\ndate: 2020-13-45\noptimizer: {{name: adamw, betas: !!python/tuple [0.5, 0.6]}}"
-    assert read(tmp_path, text)["betas"] == [0.5, 0.6]
+    with pytest.warns(UserWarning, match="'hook', 'date'"):
+        assert read(tmp_path, text)["betas"] == [0.5, 0.6]
     with pytest.raises(ValueError, match=r"optimizer\.eps.*tagged"):
         read(tmp_path, f"optimizer:\n  name: adamw\n  eps: {call}")
     assert not made.exists()

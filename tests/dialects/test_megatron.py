@@ -78,6 +78,12 @@ def test_a_predicate_replaces_the_choice_of_undecayed_parameters():
     assert [name for name, decay in decays.items() if decay == 0] == ["head.weight"]
 
 
+def test_the_head_may_have_a_rate_of_its_own():
+    with pytest.warns(UserWarning, match="vision fine-tuning"):
+        peaks = option_by_name(flags("--head-lr-mult 10"), "lr")
+    assert {name: lr for name, lr in peaks.items() if lr != 1} == {"head.weight": 10}
+
+
 def test_flags_read_the_same_as_a_list_as_text_and_as_json(tmp_path):
     words = [
         "--optimizer",
@@ -116,6 +122,14 @@ def test_flags_read_the_same_as_a_list_as_text_and_as_json(tmp_path):
         ("--clip-grad 0 --bf16", {"max_grad_norm": None, "loss_scale": None}),
         ("--fp16 --loss-scale 64", {"loss_scale": 64}),
         ("--use-distributed-optimizer --create-moe-param-group", {"shard": True, "moe_groups": True}),
+        ("--optimizer adam --use-mcore-models", {"rule": "adamw"}),
+        ("--log-num-zeros-in-grad --log-interval 7", {"metrics_every": 7}),
+        ("--optimizer adafactor --beta1 0.9", {"beta1": 0.9}),
+        ("--optimizer adafactor --beta1 0", {"beta1": None}),
+        (
+            "--optimizer galore_adamw --rank 4 --update_proj_gap 50 --galore-scale 2 --proj_type left",
+            {"rank": 4, "update_proj_gap": 50, "scale": 2, "proj_type": "left"},
+        ),
     ],
 )
 def test_flags_mean_what_they_do_in_megatron(more, expected):
@@ -149,6 +163,9 @@ def test_with_deepspeed_its_config_clips_and_scales_and_the_flags_do_the_rest(tm
         ("--optimizer adam", "adds the decay to the gradient"),
         ("--optimizer sgd --adam-eps 1", "--adam-eps' has no effect"),
         ("--use-checkpoint-opt_param-scheduler", "only the position"),
+        ("--no-load-lr-state", "takes the rate from the flags"),
+        ("--finetune", "do not load the optimizer's state"),
+        ("--beta1 0.9", "--beta1' has no effect"),
         ("--bf16 --seed 1 ${MORE_FLAGS}", "MORE_FLAGS.* is not expanded"),
     ],
 )
@@ -166,6 +183,7 @@ def test_what_may_surprise_is_a_warning(more, message):
         ("--weight_decay 0.1", "Did you mean '--weight-decay'"),
         ("\u2013weight-decay 0.1", "Did you mean '--weight-decay'"),
         ("--decoupled-lr 0.1", "--decoupled-lr"),
+        ("--optimizer muon --ckpt-format torch_dist", "muon of Megatron-LM"),
         ("--warmup 0.1", "--lr-warmup-fraction"),
         ("--lr-warmup-samples 8", "mix samples with iterations"),
         ("--lr-warmup-iters 12", "must end before"),

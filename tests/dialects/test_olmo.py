@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from samples import SAMPLES, groups_by_name, option_by_name, quietly, rates, sma
 import schuss
 from upstream import import_upstream
 
-pytestmark = pytest.mark.filterwarnings("ignore:register_new_resolver")
+pytestmark = pytest.mark.filterwarnings("ignore:register_new_resolver", "ignore:.*Not known")
 
 SCHEDULES = (
     *("cosine_with_warmup", "linear_with_warmup", "inverse_sqrt_with_warmup", "max_scheduler"),
@@ -114,7 +115,10 @@ def test_training_follows_olmos_optimizer_clipping_scheduler_and_metrics(olmo, n
 def test_the_whole_config_that_olmo_saves_reads_like_the_short_one(olmo, tmp_path):
     config = {"optimizer": {"name": "adamw"}, "scheduler": {"units": "tokens"}, "max_grad_norm": 1.0}
     their_config(olmo, config).save(tmp_path / "config.yaml")
-    assert schuss.load_recipe(tmp_path / "config.yaml") == schuss.load_recipe(config)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Not known")
+        saved = schuss.load_recipe(tmp_path / "config.yaml")
+    assert saved == schuss.load_recipe(config)
 
 
 def test_a_fresh_optimizer_warms_up_again_as_in_olmo(olmo):
@@ -127,6 +131,16 @@ def test_a_fresh_optimizer_warms_up_again_as_in_olmo(olmo):
     assert rates(schuss.load_recipe(config, resume_step=7), range(16)) == pytest.approx(expected, rel=1e-12)
     with pytest.raises(ValueError, match=r"reset_optimizer_state.*resume_step"):
         schuss.load_recipe(config)
+
+
+def test_a_second_stage_with_a_fresh_optimizer_warms_up_from_zero_as_in_olmo(olmo):
+    config = {"optimizer": {"name": "adamw"}, "scheduler": {"t_warmup": 4}, "max_duration": 20}
+    theirs = olmo.optim.BoltOnWarmupScheduler.wrap(
+        olmo.optim.build_scheduler(their_config(olmo, config)), 0, 4
+    )
+    with pytest.warns(UserWarning, match="do not load the optimizer's state"):
+        recipe = schuss.load_recipe(config | {"reset_optimizer_state": True, "restore_dataloader": False})
+    assert rates(recipe, range(8)) == pytest.approx([theirs.get_lr(1e-4, n, 20) for n in range(1, 9)])
 
 
 def test_a_resumed_run_keeps_its_position_and_takes_the_rest_from_the_config():

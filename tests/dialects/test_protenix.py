@@ -47,3 +47,21 @@ def test_at_a_base_rate_of_zero_only_the_fine_tuned_parameters_train():
 def test_a_substring_is_no_glob_and_must_occur():
     with pytest.raises(ValueError, match=r"h\[\?\]ad"):
         groups_by_name("--max_steps 9 --finetune_params_with_substring h?ad")
+
+
+def test_a_models_name_brings_its_fine_tuned_parameters_unless_others_are_stated():
+    flags = "--max_steps 9 --finetune.lr 0.002 --model_name protenix_base_constraint_v0.5.0"
+    (entry,) = schuss.load_recipe(flags).to_dict()["groups"]
+    assert (entry["lr"], len(entry["match"])) == (0.002, 4)
+    assert "*constraint_embedder.pocket_z_embedder*" in entry["match"]
+    assert option_by_name(f"{flags} --finetune_params_with_substring head", "lr")["head.weight"] == 0.002
+    assert "groups" not in schuss.load_recipe("--max_steps 9 --model_name protenix-v2").to_dict()
+    with pytest.warns(UserWarning, match="settings are not known"):
+        schuss.load_recipe("--max_steps 9 --model_name mine")
+
+
+def test_a_constant_schedule_leaves_adamw_its_own_rate():
+    flags = "--max_steps 9 --lr 0.5 --lr_scheduler constant --adam.lr 0.25"
+    assert schuss.load_recipe(f"{flags} --adam.use_adamw true").lr_at(3) == 0.25
+    with pytest.warns(UserWarning, match="adam.lr' has no effect"):
+        assert schuss.load_recipe(flags).lr_at(3) == 0.5

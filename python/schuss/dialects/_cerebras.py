@@ -1,9 +1,10 @@
 """The Cerebras Model Zoo's configs, in the layouts of version 1 and of version 2."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from schuss.dialects import _harmless_keys
+from schuss.dialects._cerebras_mup import mup_entries
 from schuss.dialects._cerebras_schedules import Scheduler, named_section, read_v1, read_v2
 from schuss.dialects._context import Context
 from schuss.dialects._section import Options, Section, is_list, suggestion
@@ -37,23 +38,14 @@ _RULES: dict[str, Options] = {
 # Cerebras' Lamb caps the norm of the weights, and its Muon has another momentum and decay.
 _ABSENT = ("Lamb", "Muon")
 
-_MUP_GROUPS = {
-    "embedding": ["*embedding*weight"],
-    "decoder_kernel": ["*decoder*dense*weight", "*decoder*linear*weight", "*decoder*linear*expert_weights"],
-    "decoder_attention": ["*decoder*attn*dense*weight"],
-    "decoder_input_ffn": ["*decoder*ffn.ffn.[!1]*weight", "*decoder*ffn.ffn.[!1]*expert_weights"],
-    "decoder_output_ffn": ["*decoder*ffn.ffn.[1]*weight", "*decoder*ffn.ffn.[1]*expert_weights"],
-}
-_MUP_WIDTHS = {
-    "hidden_size": ("decoder_attention", "decoder_input_ffn"),
-    "filter_size": ("decoder_output_ffn",),
-}
-
 
 def translate(document: Mapping[str, Any], context: Context) -> Options:
     config = Section(document)
     if "trainer" in config:
-        root = _only_phase(config).section("init", required=True)
+        phase = _only_phase(config)
+        root = phase.section("init", required=True)
+        context.warn_of_unknown(phase, "fit validate validate_all")
+        context.warn_of_unknown(config, "")
         name, optimizer = named_section(root.section("optimizer", required=True), (*_RULES, *_ABSENT))
         optimizer = _with_optim_params(optimizer)
         schedulers = read_v2(root, context)
@@ -84,14 +76,17 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     optimizer.pass_over("lr", "learning_rate")
     if schedulers:
         recipe["fixed_fields"] = sorted({scheduler.key for scheduler in schedulers})
-    mup = _mup_entries(optimizer, root.section("model"))
+    mup = mup_entries(optimizer, root.section("model"))
     if mup and not tags:
         recipe["strict"] = False  # Cerebras accepts a muP group that matches nothing, but no such tag.
     undecayed = {"any": [{"match": "*bias*"}, {"role": "norm"}], "weight_decay": 0.0}
 
     context.warn_of_unread(optimizer)
-    precision.check_typos()
-    root.check_typos()
+    if precision is not optimizer:
+        context.warn_of_unknown(precision, "fp16_type log_loss_scale precision_opt_level")
+    for callback in root.sections("callbacks", []):
+        context.warn_of_unknown(callback, _harmless_keys.CEREBRAS_CALLBACKS)
+    context.warn_of_unknown(root, _harmless_keys.CEREBRAS)
     return recipe | {"groups": [*tags, *entries, undecayed, *mup]}
 
 
@@ -204,36 +199,3 @@ def _tag_selector(scheduler: Scheduler, tag: str | None, tags: list[str]) -> Opt
         hint = suggestion(tag, tags) if tags else "Give it in the optimizer's 'params'."
         scheduler.section.fail("param_group_tags", f"has the unknown tag '{tag}'. {hint}")
     return {"tagged": tag}
-
-
-def _mup_entries(optimizer: Section, model: Section) -> list[Options]:
-    """Factors on the rate: those that the model's base widths imply, and over them those that are stated."""
-    factors: dict[str, float] = {}
-    for width, groups in _MUP_WIDTHS.items():
-        if f"mup_base_{width}" in model:
-            factors |= dict.fromkeys(groups, model.positive(f"mup_base_{width}") / model.positive(width))
-    is_encoder = "bert" in str(model.get("name")).lower()
-    for key, value in model.data.items():
-        known = str(key).removeprefix("mup_base_") in _MUP_WIDTHS and not is_encoder
-        if str(key).startswith("mup_base_") and value is not None and not known:
-            model.fail(
-                key, "implies muP groups of a model other than GPT. Give them as entries with lr_mult."
-            )
-    stated = optimizer.section("adjust_learning_rate")
-    factors |= {group: stated.number(group) for group in _MUP_GROUPS if group in stated}
-    stated.check_all_read()
-
-    globs: dict[float, list[str]] = {}
-    for group, factor in factors.items():
-        if factor != 1:
-            globs.setdefault(factor, []).extend(_MUP_GROUPS[group])
-    entries = [{"match": match, "require": "any", "lr_mult": factor} for factor, match in globs.items()]
-    return entries + [
-        {
-            "match": first,
-            "any": [{"match": second}],
-            "require": "none",
-            "error": "two muP factors apply to it",
-        }
-        for first, second in itertools.combinations(globs.values(), 2)
-    ]

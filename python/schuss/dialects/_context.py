@@ -6,6 +6,8 @@ from typing import Any
 
 from schuss.dialects._section import Options, Section
 
+_MAX_NAMES = 20
+
 
 class Context:
     """The caller's keywords, and the warnings so far.
@@ -57,6 +59,27 @@ class Context:
         section.check_typos()
         for key in section.unread():
             self.warn(section, key, "has no effect.")
+
+    def warn_of_unknown(self, section: Section, harmless: str) -> None:
+        """For a section that has the training loop's keys too. `harmless` lists those that are known."""
+        section.pass_over_harmless(harmless)
+        section.check_typos()
+        # OmegaConf would resolve each value that is looked at.
+        is_plain = isinstance(section.data, dict)
+        empty = {key for key, value in section.data.items() if value is None} if is_plain else set()
+        self.warn_of_names([section.name(key) for key in section.unread() if key not in empty])
+
+    def warn_of_names(self, unknown: list[str]) -> None:
+        if not unknown:
+            return
+        names = ", ".join(f"'{name[:80]}'" for name in unknown[:_MAX_NAMES])
+        more = f" and {len(unknown) - _MAX_NAMES:,} more" if len(unknown) > _MAX_NAMES else ""
+        message = f"Not known, so not read: {names}{more}. Give what bears on the optimizer as a keyword."
+        self.warnings[message] = None
+
+    def warn_of_fresh_state(self, section: Section, key: str, asked_for: bool) -> None:
+        if asked_for:
+            self.warn(section, key, "is left to the training loop: do not load the optimizer's state.")
 
     def spelling(self, section: Section, key: str, *older: str) -> str:
         """Which name of a key the section uses."""

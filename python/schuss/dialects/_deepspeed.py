@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from schuss._recipe import rule_defaults
+from schuss.dialects import _harmless_keys
 from schuss.dialects._context import Context
 from schuss.dialects._deepspeed_schedules import rate_and_schedule
 from schuss.dialects._matrices import split
@@ -119,6 +120,8 @@ def _rule(optimizer: Section, context: Context) -> Options:
     if name in _ABSENT:
         optimizer.fail("type", f"is {name}, which schuss does not have. Choose another optimizer.")
     params = optimizer.section("params")
+    if "lr" in optimizer.data and "params" not in optimizer:  # As in MMEngine, whose defaults are others.
+        optimizer.fail("lr", "is not under 'params', so this is not DeepSpeed's config. Write a recipe.")
     if "max_grad_norm" in params:
         params.fail("max_grad_norm", "is refused by DeepSpeed too. Use 'gradient_clipping' at the top level.")
     options = _muon(params, context) if name == "Muon" else _pointwise(name, params, context)
@@ -185,7 +188,13 @@ def _engine_options(config: Section, context: Context) -> Options:
     if autocast.flag("enabled") and "bf" not in autocast.text("dtype", "float16").lower():
         options["loss_scale"] = {"style": "torch"}
     config.refuse_if("amp", config.section("amp").flag("enabled"), "Apex's mixed precision")
-    config.check_typos()
+    efficiency = config.section("data_efficiency")
+    if efficiency.section("data_sampling").section("dynamic_batching").flag("enabled"):
+        context.warn(
+            efficiency, "data_sampling", "scales the rate with each batch's size, which is not read."
+        )
+    context.warn_of_unknown(autocast, "dtype lower_precision_safe_modules")
+    context.warn_of_unknown(config, _harmless_keys.DEEPSPEED)
     return options
 
 
@@ -199,7 +208,7 @@ def _fp16(fp16: Section, context: Context) -> Options:
     else:
         enabled = fp16.flag("enabled")
     if not enabled:
-        fp16.check_typos()
+        context.warn_of_unknown(fp16, _harmless_keys.DEEPSPEED_UNUSED_FP16)
         return {}
     dynamic = {
         "style": "deepspeed",
@@ -239,8 +248,8 @@ def _zero(config: Section, context: Context) -> Options:
     offload = zero.section("offload_optimizer")
     device = offload.choice("device", ("none", "cpu", "nvme"), "cpu" if zero.flag("cpu_offload") else "none")
     zero.refuse_if("zenflow", "zenflow" in zero, "ZenFlow's delayed updates")
-    zero.pass_over("cpu_offload_params", "cpu_offload_param", "offload_param")
-    zero.check_typos()
+    context.warn_of_unknown(zero, _harmless_keys.DEEPSPEED_ZERO)
+    context.warn_of_unknown(offload, _harmless_keys.DEEPSPEED_OFFLOAD)
     if not stage:
         return {}
     if device == "nvme":

@@ -19,6 +19,7 @@ class Interpolation:
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
         self._lookups = 0
+        self.referred_to: set[str] = set()  # Keys of the top level.
 
     def resolve(self, keys: Keys, value: Any) -> Any:
         if not _is_interpolated(value):
@@ -51,6 +52,7 @@ class Interpolation:
             raise ValueError(f"it refers to itself, or needs more than {MAX_LOOKUPS} look-ups")
         dots = len(path) - len(path.lstrip("."))
         wanted = (*(origin[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", path))
+        self.referred_to.update(map(str, wanted[:1]))
         value: Any = self._root
         for depth, key in enumerate(wanted, start=1):
             if is_list(value):

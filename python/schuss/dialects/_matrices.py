@@ -5,6 +5,17 @@ from collections.abc import Mapping
 from schuss.dialects._context import Context
 from schuss.dialects._section import Options
 
+FIXED_RATE: Options = {"relative_step": False, "scale_parameter": False}  # As trainers run Adafactor.
+
+
+def galore(rule: str, inner: Options, context: Context) -> Options:
+    """GaLore's classes step the parameters that they do not project with the same inner rule."""
+    if rule == "galore_adafactor":
+        return {"rule": rule, **inner, "fallback": {"rule": "adafactor", **inner}}
+    adam = context.like(inner)
+    order = {"eps_before_correction": rule == "galore_adamw", "decay_after_update": True}
+    return {"rule": rule, **adam, "fallback": adam | order}
+
 
 def split(rule: Options, selector: Options | None, context: Context) -> list[Options]:
     """Entries that put a codebase's own choice of parameters in the place of the hidden matrices.

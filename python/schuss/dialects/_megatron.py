@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from schuss.dialects import _deepspeed
+from schuss.dialects import _deepspeed, _harmless_keys
 from schuss.dialects._context import Context
 from schuss.dialects._documents import read_document
 from schuss.dialects._megatron_rules import RULE_FLAGS, rule_and_groups
@@ -52,16 +52,30 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     recipe |= _resuming(flags, context)
     if recipe["rule"] == "galore_adamw8bit_per_layer" and context.keywords.get("in_backward", True):
         _update_in_backward(recipe, flags, context)
-    recipe["groups"] = groups
+    if flags.flag("--log-num-zeros-in-grad"):
+        recipe["metrics_every"] = flags.count("--log-interval", 100, low=1)
+    recipe["groups"] = groups + _head(flags, context)
+    if "--step-batch-size-schedule" in flags:
+        why = "is not read: the schedule counts --global-batch-size samples in every step."
+        context.warn(flags, "--step-batch-size-schedule", why)
 
     unused = [flag for flag in flags.unread() if flag in _SOMETIMES_READ]
     for flag in unused:
         context.warn(flags, flag, "has no effect with these flags.")
     flags.pass_over(*_SOMETIMES_READ)
-    flags.check_typos()
+    context.warn_of_unknown(flags, _harmless_keys.MEGATRON)
     for flag in flags.unread():
         flags.refuse_if(flag, flag.startswith(_OURS), "a setting of another fork of Megatron")
     return recipe
+
+
+def _head(flags: Section, context: Context) -> list[Options]:
+    factor = flags.number("--head-lr-mult", 1.0)
+    if factor == 1:
+        return []
+    why = "scales the rate of any module named 'head', as in vision fine-tuning. Pretraining ignores it."
+    context.warn(flags, "--head-lr-mult", why)
+    return [{"match": ["head.*", "*.head.*"], "require": "none", "lr_mult": factor, "tag": "head"}]
 
 
 def _update_in_backward(recipe: Options, flags: Section, context: Context) -> None:
@@ -127,4 +141,9 @@ def _resuming(flags: Section, context: Context) -> Options:
     saved = "--use-checkpoint-opt_param-scheduler"
     if flags.only_one("--override-opt_param-scheduler", saved) == saved:
         context.warn(flags, saved, "restores only the position: these flags define the schedule.")
+    if flags.flag("--no-load-lr-state"):
+        why = "has no effect, as in Megatron. A load takes the rate from the flags, and the saved position."
+        context.warn(flags, "--no-load-lr-state", why)
+    for flag in ("--finetune", "--no-load-optim"):
+        context.warn_of_fresh_state(flags, flag, flags.flag(flag))
     return {"fixed_fields": ["lr", "weight_decay"]}

@@ -1,7 +1,7 @@
 """Megatron-DeepSpeed's --optimizer, and the flags of each choice."""
 
 from schuss.dialects._context import Context
-from schuss.dialects._matrices import split
+from schuss.dialects._matrices import FIXED_RATE, galore, split
 from schuss.dialects._section import Options, Section
 
 # The rule of each --optimizer that takes the --adam-* flags.
@@ -38,9 +38,16 @@ RULE_FLAGS = (
     *("--sophiag-beta1", "--sophiag-beta2", "--sophiag-rho"),
     *("--muon-momentum", "--muon-nesterov", "--muon-ns-steps"),
     *("--muonadamw-beta1", "--muonadamw-beta2", "--muonadamw-eps"),
+    *("--beta1", "--update_proj_gap", "--update-proj-gap", "--galore_scale", "--galore-scale"),
+    *("--proj_type", "--proj-type"),
+)
+# NVIDIA's Megatron-LM has these, and Megatron-DeepSpeed does not.
+_ONLY_IN_MEGATRON_LM = (
+    *("--use-mcore-models", "--attention-backend", "--ckpt-format", "--context-parallel-size"),
+    *("--expert-model-parallel-size", "--group-query-attention", "--position-embedding-type"),
+    *("--overlap-grad-reduce", "--overlap-param-gather", "--log-throughput", "--mock-data"),
 )
 
-_FIXED_RATE = {"scale_parameter": False, "relative_step": False}
 _NO_DECAY = {"any": [{"match": "*.bias"}, {"ndim": 1}], "wd_mult": 0.0, "tag": "no_decay"}
 
 
@@ -49,7 +56,10 @@ def rule_and_groups(flags: Section, context: Context) -> Options:
     flags.pass_over("--cpu_torch_adam", "--schedulefree-for-each")
     if name in _ABSENT:
         flags.fail("--optimizer", f"is {name}, which schuss does not have. Choose another optimizer.")
-    if (flags.flag("--ds_fused_adam") or flags.flag("--cpu-optimizer")) and name == "adam":
+    nvidias = next((flag for flag in _ONLY_IN_MEGATRON_LM if flag in flags.data), None)
+    if nvidias and name == "muon":
+        flags.fail("--optimizer", f"is the muon of Megatron-LM, as {nvidias} shows, which is not read.")
+    if (flags.flag("--ds_fused_adam") or flags.flag("--cpu-optimizer") or nvidias) and name == "adam":
         name = "adamw"
     if name == "muon":
         rule = _muon(flags, context)
@@ -69,10 +79,15 @@ def _pointwise(name: str, flags: Section, context: Context) -> Options:
         betas = [flags.number("--sophiag-beta1", 0.9), flags.number("--sophiag-beta2", 0.95)]
         return {"rule": name, "betas": betas, "rho": flags.number("--sophiag-rho", 0.01)}
     if name == "adafactor":
-        return {"rule": name, **_FIXED_RATE}
+        return {"rule": name, **_adafactor(flags)}
     if name == "adam8bit":
         _warn_of_dropped(name, _ADAM_FLAGS, flags, context)
     return _LIKE_ADAM[name] | _adam(flags)
+
+
+def _adafactor(flags: Section) -> Options:
+    beta1 = flags.number("--beta1", 0.0)
+    return FIXED_RATE | ({"beta1": beta1} if beta1 else {})
 
 
 def _adam(flags: Section, stem: str = "--adam", eps: float = 1e-8) -> Options:
@@ -124,17 +139,23 @@ def _shampoo(name: str, flags: Section, context: Context) -> Options:
 
 
 def _galore(name: str, flags: Section, context: Context) -> Options:
-    """The parameters that are not projected get the same inner rule."""
-    if all(context.keywords.get(keyword) is None for keyword in ("rank", "groups", "rule")):
+    """The flags are those of GaLore's own script, which spells them with underscores."""
+    options: Options = {}
+    for option, flag, read in (
+        ("rank", "--rank", flags.count),
+        ("update_proj_gap", "--update_proj_gap", flags.count),
+        ("scale", "--galore_scale", flags.number),
+        ("proj_type", "--proj_type", flags.text),
+    ):
+        if stated := flags.only_one(*dict.fromkeys((flag, flag.replace("_", "-")))):
+            options[option] = read(stated)
+    if "rank" not in options and all(context.keywords.get(key) is None for key in ("rank", "groups", "rule")):
         flags.fail(
             "--optimizer",
-            f"is {name}, which needs a rank to project to, and Megatron has no flag for one. Pass the "
-            "keyword rank=128, or another rank; on the command line, --set rank=128.",
+            f"is {name}, which needs a rank to project to. Add --rank 128 or another rank, or pass the "
+            "keyword rank=128; on the command line, --set rank=128.",
         )
     if name == "galore_adafactor":
-        return {"rule": name, **_FIXED_RATE, "fallback": {"rule": "adafactor", **_FIXED_RATE}}
+        return galore(name, _adafactor(flags), context) | options
     _warn_of_dropped(name, _ADAM_FLAGS, flags, context)
-    is_8bit = name != "galore_adamw"
-    adam = context.like(_adam(flags, eps=1e-8 if is_8bit else 1e-6))
-    inner = {"eps_before_correction": not is_8bit, "decay_after_update": True}
-    return {"rule": name, **adam, "fallback": adam | inner}
+    return galore(name, _adam(flags, eps=1e-6 if name == "galore_adamw" else 1e-8), context) | options

@@ -4,9 +4,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from schuss.dialects import _harmless_keys
 from schuss.dialects._context import Context
 from schuss.dialects._interpolation import Interpolation
-from schuss.dialects._schedules import Clock, Schedule, need_horizon, ratio, sequence, shape, shifted
+from schuss.dialects._schedules import (
+    Clock,
+    Schedule,
+    need_horizon,
+    new_stage,
+    ratio,
+    sequence,
+    shape,
+    shifted,
+)
 from schuss.dialects._section import Options, Section, as_number
 
 _SCHEDULES = (
@@ -21,7 +31,8 @@ _SCHEDULES = (
 
 
 def translate(document: Mapping[str, Any], context: Context) -> Options:
-    config = Section(document, resolve=Interpolation(document).resolve)
+    interpolation = Interpolation(document)
+    config = Section(document, resolve=interpolation.resolve)
     optimizer = config.section("optimizer")
     recipe = _rule(optimizer, context) | _clipping(config, context)
     recipe |= _schedules(config, context, recipe["lr"])
@@ -32,7 +43,8 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     if undecayed := _undecayed_roles(optimizer, context):
         recipe["groups"] = [{"role": undecayed, "weight_decay": 0.0}]
     optimizer.check_all_read()
-    config.check_typos()
+    config.pass_over(*interpolation.referred_to)
+    context.warn_of_unknown(config, _harmless_keys.OLMO)
     return recipe
 
 
@@ -98,11 +110,18 @@ def _schedules(config: Section, context: Context, lr: float) -> Options:
         context.warn(scheduler, "grad_clip_warmup_steps", "and 'grad_clip_warmup_factor' work only together.")
     scheduler.check_all_read()
 
-    if step := _restart_step(config, context):
+    keeps_trainer = not config.flag("reset_trainer_state")
+    keeps_step = config.flag("restore_dataloader", True) and keeps_trainer
+    is_reset = config.flag("reset_optimizer_state")
+    step = _restart_step(config, context) if is_reset and keeps_step else 0
+    context.warn_of_fresh_state(config, "reset_optimizer_state", is_reset and not keeps_step)
+    if step or (is_reset and keeps_trainer and not keeps_step):
         schedules = {key: shifted(schedule, clock.after(step)) for key, schedule in schedules.items()}
         rest = shifted(schedules["schedule"], warmup)
         rise = shape("linear", 0, clock.value_at(rest, 0), warmup)
         schedules["schedule"] = sequence([rise, rest], [warmup])
+    if not keeps_step:
+        schedules["schedule"] = new_stage(schedules["schedule"], config, "load_path")
     return {key: clock.attach(schedule) for key, schedule in schedules.items()}
 
 
@@ -162,10 +181,8 @@ def _horizon(config: Section, scheduler: Section, clock: Clock, context: Context
     return int(number) if clock.tokens_per_step else math.ceil(int(number) / _batch(config))
 
 
-def _restart_step(config: Section, context: Context) -> int | None:
+def _restart_step(config: Section, context: Context) -> int:
     """The step at which a run goes on with a fresh optimizer, and warms up again."""
-    if not config.flag("reset_optimizer_state") or config.flag("reset_trainer_state"):
-        return None
     step = context.resume_step()
     if step is None:
         config.fail(

@@ -1,12 +1,15 @@
 """OLMo-core's saved experiment configs, in the current layout and that of 1.x."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from schuss.dialects import _harmless_keys
 from schuss.dialects._context import Context
+from schuss.dialects._olmo_core_callbacks import BatchPhase, Callbacks, batch_phases, batch_size
 from schuss.dialects._olmo_core_schedules import SchedulerReader, kind_of
-from schuss.dialects._schedules import Clock, Schedule
+from schuss.dialects._schedules import Clock, Schedule, new_stage, sequence, shifted
 from schuss.dialects._section import Options, Section
 
 OPTIMIZERS = {
@@ -31,21 +34,26 @@ _MATRIX_DEFAULTS: dict[str, Options] = {
     "normuon": _MUON | {"muon_beta2": 0.95},
     "dion": {"lr": 0.01, "mu": 0.95, "weight_decay": 0.1, "rank_fraction": 1.0, "rank_multiple_of": 1},
 }
+_CONSTANT = {"type": "constant"}
 # Our Muon has torch's names.
 _IN_MUON = {"mu": "momentum", "adjust_lr": "adjust_lr_fn", "epsilon": "eps"}
 
 
 def translate(document: Mapping[str, Any], context: Context) -> Options:
     config = Section(document)
+    trainer = config.section("trainer")
+    callbacks = Callbacks(trainer)
     if "train_module" in config:
         holder = config.section("train_module")
         optim = holder.section("optim", required=True)
         scheduled, clipped = holder, holder
+        for key in ("reset_optimizer_states_on_load", "reset_optimizer_states_on_resume"):
+            context.warn_of_fresh_state(holder, key, holder.flag(key))
     elif "optim" in config:
         optim = config.section("optim")
-        scheduled, clipped = _callback(config, "SchedulerCallback"), _callback(config, "GradClipperCallback")
+        scheduled, clipped = callbacks.find("SchedulerCallback"), callbacks.find("GradClipperCallback")
     else:
-        optim, config = config, Section({})
+        optim, config = Section(document), Section({})
         scheduled, clipped = config, config
 
     recipe = _rule(optim, context)
@@ -54,16 +62,23 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     entries = [_override(override, recipe, context) for override in optim.sections("group_overrides", [])]
     optim.check_all_read()
 
-    if "scheduler" in scheduled:
-        scheduler = scheduled.section("scheduler")
-        recipe["schedule"] = _schedule(config, scheduler, recipe["lr"], context)
+    batches = batch_phases(callbacks.find("BatchSizeSchedulerCallback"), config)
+    if batches and recipe["rule"] not in ("adam", "adamw"):
+        optim.fail(None, "is no Adam, the only rule whose rate OLMo-core adjusts to the batch size.")
+    if "scheduler" in scheduled or batches:
+        scheduler = scheduled.section("scheduler") if "scheduler" in scheduled else Section(_CONSTANT)
+        recipe["schedule"] = _schedule(config, trainer, scheduler, batches, recipe["lr"], context)
         for entry in entries:
             # An absolute floor is another ratio of another rate.
-            own = _schedule(config, scheduler, (recipe | entry)["lr"], context)
+            own = _schedule(config, trainer, scheduler, batches, (recipe | entry)["lr"], context)
             if own != recipe["schedule"]:
                 entry["schedule"] = own
-    for section in (config, scheduled, clipped):
-        section.check_typos()
+        if not trainer.flag("load_trainer_state", True):
+            recipe["schedule"] = new_stage(recipe["schedule"], trainer, "load_path")
+    context.warn_of_fresh_state(trainer, "load_optim_state", not trainer.flag("load_optim_state", True))
+    callbacks.warn_of_unknown(context)
+    for section in (config, trainer, scheduled, clipped):
+        context.warn_of_unknown(section, _harmless_keys.OLMO_CORE)
     if "fallback" in recipe:
         entries = [*_matrix_entries(recipe["rule"], entries), *entries]
     return recipe | ({"groups": entries} if entries else {})
@@ -75,21 +90,6 @@ def _fix_fields(recipe: Options, fields: list[str]) -> None:
     if "fallback" in recipe and "betas" in fixed:
         recipe["fallback"]["fixed_fields"] = [key for key in fixed if key in ("lr", "weight_decay", "betas")]
         fixed.remove("betas")
-
-
-def _callback(config: Section, class_name: str) -> Section:
-    """The callback that held a setting in 1.x, whatever it is called."""
-    callbacks = config.section("trainer").section("callbacks")
-    key = "scheduler" if class_name == "SchedulerCallback" else "max_grad_norm"
-    found = []
-    for name in callbacks.data:
-        callback = callbacks.section(name)
-        stated = callback.text("_CLASS_", None)
-        if (stated.endswith(class_name) if stated else key in callback) and callback.flag("enabled", True):
-            found.append(callback)
-    if len(found) > 1:
-        found[0].fail(None, f"and '{found[1].name()}' are both a {class_name}. Keep one.")
-    return found[0] if found else Section({})
 
 
 def _rule(optim: Section, context: Context) -> Options:
@@ -157,27 +157,49 @@ def _override(override: Section, recipe: Options, context: Context) -> Options:
     return entry
 
 
-def _schedule(config: Section, scheduler: Section, lr: float, context: Context) -> Schedule:
+def _schedule(
+    config: Section,
+    trainer: Section,
+    scheduler: Section,
+    batches: list[BatchPhase],
+    lr: float,
+    context: Context,
+) -> Schedule:
+    """Each batch size has its own peak rate and horizon. Absolute floors stay where they are."""
     in_tokens = scheduler.choice("units", ("steps", "tokens"), "steps") == "tokens"
-    clock = Clock(first_step=1, count_skipped=True, tokens_per_step=_batch(config) if in_tokens else None)
-    return clock.attach(SchedulerReader(clock, context).read(scheduler, lr, _horizon(config, clock, context)))
+    sizes: int | list[Any] | None = batch_size(config) if in_tokens else None
+    if in_tokens and batches:
+        sizes = [*([b.steps - a.steps, a.size] for a, b in itertools.pairwise(batches)), batches[-1].size]
+    clock = Clock(first_step=1, count_skipped=True, tokens_per_step=sizes)
+    reader = SchedulerReader(clock, context)
+    if not batches:
+        return clock.attach(reader.read(scheduler, lr, _horizon(config, trainer, None, clock, context)))
+    stages = []
+    for phase in batches:
+        factor = math.sqrt(phase.size / batch_size(config))
+        own = reader.read(scheduler, factor * lr, _horizon(config, trainer, phase, clock, context))
+        stages.append(shifted({"product": [factor, own]}, clock.after(phase.steps)))
+    return clock.attach(sequence(stages, [clock.after(phase.steps) for phase in batches[1:]], earlier=True))
 
 
-def _batch(config: Section) -> int:
-    return int(config.section("data_loader").count("global_batch_size", low=1))
-
-
-def _horizon(config: Section, clock: Clock, context: Context) -> int | None:
-    """The length of the run in the schedule's unit, unless it is measured in epochs."""
+def _horizon(
+    config: Section, trainer: Section, phase: BatchPhase | None, clock: Clock, context: Context
+) -> int | None:
+    """The length of the run in the schedule's unit, if the batch size stayed. None if it is in epochs."""
     if (steps := context.total_steps()) is not None:
         return clock.after(steps)
-    trainer = config.section("trainer")
     if "max_duration" not in trainer:
         trainer.check_typos()
         return None
     duration = trainer.section("max_duration")
     unit = duration.choice("unit", ("steps", "tokens", "epochs"))
     value: int = duration.count("value", low=1)
+    context.warn_of_unknown(duration, "_CLASS_")
+    if unit == "epochs":
+        return None
+    if (unit == "tokens") == (clock.tokens_per_step is not None):
+        return value
+    phase = phase or BatchPhase(0, 0, batch_size(config))
     if unit == "tokens":
-        return value if clock.tokens_per_step else math.ceil(value / _batch(config))
-    return clock.after(value) if unit == "steps" else None
+        return phase.steps + math.ceil(max(value - phase.tokens, 0) / phase.size)
+    return phase.tokens + max(value - phase.steps, 0) * phase.size

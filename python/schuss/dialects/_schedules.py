@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from schuss._recipe import Recipe
-from schuss.dialects._section import Options, config_error
+from schuss.dialects._section import Options, Section, config_error
 
 Schedule = Options
 
@@ -43,6 +43,14 @@ class Clock:
     def value_at(self, schedule: Schedule, position: int) -> float:
         clock = Clock(tokens_per_step=None if self.tokens_per_step is None else 1)
         return Recipe(lr=1.0, schedule=clock.attach(schedule)).lr_at(position)
+
+
+def new_stage(schedule: Schedule, section: Section, key: str) -> Schedule:
+    """A schedule that starts at 0 after a load. The stage is named after `key`, the path of that checkpoint.
+
+    The path is not resolved, since that may need the disk.
+    """
+    return schedule | {"stage": f"after {section.data.get(key) or 'a load'}"}
 
 
 def whole(number: float) -> float:

@@ -1,6 +1,7 @@
 """Reads the keys of a config by their types, and finds the keys that nobody read."""
 
 import difflib
+import fnmatch
 import math
 import re
 import reprlib
@@ -14,6 +15,9 @@ T = TypeVar("T")
 _REQUIRED: Any = object()
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?", re.ASCII)
 _TYPO_SIMILARITY = 0.86  # One slip in eight letters or so. Distinct keys of real configs lie further apart.
+_OPTIMIZER_WORD = re.compile(
+    r"(?<![a-z])(lr|wd|optim|optimizer|adam|muon|decay|momentum|clip|warmup|scheduler|learning)(?![a-z])"
+)
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
@@ -181,6 +185,14 @@ class Section:
     def pass_over(self, *keys: str) -> None:
         """Accepts keys that do not bear on the update."""
         self._asked.update(keys)
+
+    def pass_over_harmless(self, harmless: str) -> None:
+        """Accepts the keys that a list of names and globs has. No glob covers a key that sounds like ours."""
+        names = harmless.split()
+        family = re.compile("|".join(fnmatch.translate(name) for name in names if "*" in name) or "$^")
+        for key in self.unread():
+            if key in names or (family.match(key) and not _OPTIMIZER_WORD.search(key)):
+                self.pass_over(key)
 
     def refuse_if(self, key: str, asked_for: bool, what: str) -> None:
         if asked_for:
