@@ -7,7 +7,6 @@ from torch.nn import Parameter
 
 import schuss
 from ranks import (
-    gpt,
     on_ranks,
     run,
     take_steps,
@@ -47,12 +46,6 @@ def _refuse():
             take_steps(run("fsdp", **{option: True})[1], [0])
     with pytest.raises(TypeError, match="process groups"):
         run("one")[1].share_norm([0, 1])
-
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    old = FullyShardedDataParallel(gpt(), use_orig_params=True, device_id=torch.device("cpu"))
-    with pytest.raises(ValueError, match="fully_shard"):
-        schuss.AdamW(old.parameters()).step()
 
 
 def test_what_cannot_go_together_is_refused_by_name():

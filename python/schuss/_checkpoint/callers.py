@@ -15,6 +15,7 @@ from typing import Any
 class Purpose(Enum):
     UNKNOWN = auto()  # the user's own code, or a host that calls consolidate_state_dict
     OWN_PART = auto()
+    FSDP1 = auto()  # which puts the ranks' answers together
     TORCH_GET = auto()
     TORCH_SET = auto()
     SAVED_BY_FIRST_RANK = auto()  # every rank should ask, but only the first one's answer is written
@@ -28,6 +29,9 @@ _PURPOSES = {
     ("schuss", "consolidate_state_dict"): Purpose.OWN_PART,
     ("schuss", "load_state_dict"): Purpose.OWN_PART,  # from a hook
     ("schuss", "save_checkpoint"): Purpose.OWN_PART,
+    ("torch", "optim_state_dict"): Purpose.FSDP1,
+    ("torch", "full_optim_state_dict"): Purpose.FSDP1,
+    ("torch", "sharded_optim_state_dict"): Purpose.FSDP1,
     ("torch", "get_optimizer_state_dict"): Purpose.TORCH_GET,
     ("torch", "get_state_dict"): Purpose.TORCH_GET,
     ("torch", "_load_optim_state_dict"): Purpose.TORCH_SET,  # which asks only for a full load

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from schuss import _engine
+from schuss._checkpoint import fsdp1
 from schuss._checkpoint.formats import MASTERS, scale_name
 from schuss._distributed.driver import ShardedStandIn, local_tensor
+from schuss._distributed.fsdp1 import FlatShard
 from schuss._distributed.rank_plan import LocalShard, PlacedParameter
 from schuss._step.driver import Group, StandIn, owned_keys
 
@@ -41,6 +43,8 @@ def own_part(stand_in: StandIn, saved: Mapping[str, Any], name: str) -> dict[str
         wholes[key] = own[key]
     if local_shard is None:
         return own
+    if isinstance(local_shard, FlatShard):
+        return own | fsdp1.own_piece(stand_in, local_shard, wholes)
     own |= _cut(wholes, stand_in, local_shard, name)
     return reorder_lines(own, local_shard, stand_in.group, stand_in.driver.rule, to_rank_order=True)
 
@@ -102,7 +106,10 @@ def room_for(
 ) -> dict[str, Tensor]:
     """Empty tensors on the CPU for what this rank needs of one parameter's saved tensors, of which `outline`
     has the shapes and dtypes. A matrix's owned state is read whole, and by its owner alone."""
-    shards: dict[str, LocalShard | None] = dict.fromkeys(outline, placed.local_shard if placed else None)
+    shard = placed.local_shard if placed else None
+    if isinstance(shard, FlatShard):  # A piece is no box of the saved tensor, so that is read whole.
+        return {key: _room(like, None, False) for key, like in outline.items() if shard.shape[0]}
+    shards: dict[str, LocalShard | None] = dict.fromkeys(outline, shard)
     if placed and placed.has_owned_state:
         specs = _engine.state_specs(groups[placed.group], rule, "float32", placed.param.shape)
         # Saved options may call for owned state that the live ones do not know of, so what is cut is named.

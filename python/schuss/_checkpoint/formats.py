@@ -12,6 +12,7 @@ from schuss import _engine
 
 # An int32 remainder holds the values of an int16 one.
 MASTERS = {"weight_remainder": (torch.int16, torch.int8, torch.int32), "master_weight": (torch.float32,)}
+FP32_REMAINDER = "weight_remainder_fp32"  # and so does this, for FSDP1, which gathers state of one dtype only
 
 _BNB_NESTED = "__bnb_optimizer_quant_state__"
 _BNB_BLOCKS = (256, 2048)  # since release 0.44, and before

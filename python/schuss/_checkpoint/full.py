@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from schuss._checkpoint import loading, state_dicts
 from schuss._distributed.collectives import Axis, on_all_or_none
 from schuss._step.driver import Group
+from schuss._step.groups import is_flattened
 
 if TYPE_CHECKING:
     from schuss._distributed.rank_plan import RankPlan
@@ -41,12 +42,20 @@ def is_divided(optimizer: Optimizer) -> bool:
     return plan is not None and plan.divides_state
 
 
-def gather(optimizer: Optimizer, own: dict[str, Any], *, keep: bool = True) -> dict[str, Any]:
-    """Every rank calls it. Those that `keep` get whole tensors on the CPU, and the others no state."""
+def flat_plan(optimizer: Optimizer) -> RankPlan | None:
+    """The plan, if FSDP1 shards any parameter."""
+    plan = _rank_plan(optimizer) if any(map(is_flattened, _parameters(optimizer))) else None
+    return plan if plan and plan.flat_shards else None
+
+
+def gather(
+    optimizer: Optimizer, own: dict[str, Any], *, keep: bool | Callable[[int], bool] = True
+) -> dict[str, Any]:
+    """Every rank calls it, and gets whole tensors on the CPU for the parameters that it is to `keep`."""
     driver, params, state = optimizer._driver(), _parameters(optimizer), {}
     for key, entries in sorted(own["state"].items()):
         whole = driver.with_owned(params[key], state_dicts.whole(entries))
-        if keep:
+        if keep(key) if callable(keep) else keep:
             state[key] = whole
     return {**own, "state": state}
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from schuss._checkpoint import foreign, full, unloaded
+from schuss._checkpoint import foreign, fsdp1, full, unloaded
 from schuss._checkpoint.callers import Caller, Purpose
 from schuss._checkpoint.match_parameters import WHOLE_RUN
 from schuss._distributed.collectives import all_ranks_arrive, is_distributed
@@ -23,12 +23,17 @@ _SECONDS_TO_ARRIVE = 30
 
 def state_dict_for(caller: Caller, optimizer: Optimizer, own: dict[str, Any]) -> dict[str, Any]:
     """`own` is this rank's part."""
+    is_for_fsdp1 = caller.purpose in (Purpose.FSDP1, Purpose.TORCH_GET, Purpose.TORCH_SET) or (
+        caller.purpose is Purpose.UNKNOWN and not optimizer._consolidated
+    )
+    if is_for_fsdp1 and (plan := full.flat_plan(optimizer)):
+        return fsdp1.for_optim_state_dict(own, plan)
     if caller.purpose is Purpose.TORCH_GET:
         return _for_torch(optimizer, own, caller.variables["options"])
     if caller.purpose is Purpose.TORCH_SET:
         saved, options = caller.variables["optim_state_dict"], caller.variables["info"]
         return full.template(optimizer, own, None if options.broadcast_from_rank0 else saved)
-    if caller.purpose is Purpose.OWN_PART:
+    if caller.purpose in (Purpose.OWN_PART, Purpose.FSDP1):
         return own
     # Only here, since torch.distributed.checkpoint would look for these names in older checkpoints.
     return foreign.with_torch_names(_for_saving(caller, optimizer, own))

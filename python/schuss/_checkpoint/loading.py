@@ -77,5 +77,6 @@ def apply(optimizer: Optimizer, install: Install) -> None:
         optimizer._consolidated = None
         optimizer._group_keys = GroupKeys(optimizer.param_groups, optimizer._rule)
         optimizer._hooks.claim(optimizer)
+        optimizer._driver().after_load()
     for after in optimizer._optimizer_load_state_dict_post_hooks.values():
         after(optimizer)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from schuss import _engine
 from schuss._checkpoint import formats as _formats
-from schuss._checkpoint.formats import MASTERS, BnbMoment, scale_name
+from schuss._checkpoint.formats import FP32_REMAINDER, MASTERS, BnbMoment, scale_name
 from schuss._step.driver import Group, StandIn, owned_keys
 
 MODIFIER_STATE = ("ema_params", "ema_started", "hyperball_R")
@@ -32,6 +32,8 @@ class Load:
             key for key, spec in self._specs.items() if spec.extent == "element" and key not in OPTIONAL
         ]
         saved = _formats.from_bitsandbytes(saved, moments, name)
+        if isinstance(saved.get(FP32_REMAINDER), Tensor):
+            saved["weight_remainder"] = saved.pop(FP32_REMAINDER).int()
         elsewhere = set() if stand_in.is_owner else owned_keys(self._specs.values())
         self._specs = {key: spec for key, spec in self._specs.items() if key not in elsewhere}
         # Without its option, a modifier's state would only grow stale.

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_any, tree_map_only
 
-from schuss._checkpoint import folders, loading
+from schuss._checkpoint import folders, full, loading
 from schuss._checkpoint.entries import placed_like, room_for, with_contiguous_shards
 from schuss._distributed.collectives import Axis, is_distributed, on_all_or_none
 from schuss._model import Inventory
@@ -49,6 +49,9 @@ def save_checkpoint(
         raise ValueError(f"'keep' is {keep!r}. Keep at least one checkpoint.")
     names = _names(model, optimizer)
     saved = optimizer.state_dict()
+    if full.flat_plan(optimizer):  # torch saves only boxes, so each rank writes some of the tensors whole.
+        world = Axis()
+        saved = full.gather(optimizer, saved, keep=lambda index: index % world.size == world.rank)
     state, groups = saved.pop("state"), saved.pop("param_groups")
     groups = [{**group, "params": [names[index] for index in group["params"]]} for group in groups]
     weights, extra_state = _split(get_model_state_dict(model))

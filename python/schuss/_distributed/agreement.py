@@ -41,9 +41,10 @@ def _parameters(plan: RankPlan, groups: list[Group], rule: str, axis: Axis) -> l
             continue
         formats = "".join(f", {key}={group[key]!r}" for key in _PER_GROUP if key in group)
         where = f"placed {placed.local_shard.placements}" if placed.local_shard else "copied"
+        shape = placed.local_shard.whole if placed.local_shard else param.shape
         lines.append(
             f"{placed.name} ({'trainable' if param.requires_grad else 'frozen'} {dtype_name(param)} of shape "
-            f"{tuple(param.shape)}, {where}, {group.get('rule', rule)}{formats})"
+            f"{tuple(shape)}, {where}, {group.get('rule', rule)}{formats})"
         )
         if placed.courier:
             lines += [f"{key}={group[key]!r} for {placed.name}" for key in _matrix_options(group, rule)]

@@ -46,13 +46,13 @@ class Axis:
         dist.all_gather_object(everyone, own, self.group)
         return everyone
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """The first rank's tensor. The others pass one of its shape and dtype, which may be on 'meta'."""
-        if self.rank != 0:
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """One rank's tensor. The others pass one of its shape and dtype, which may be on 'meta'."""
+        if self.rank != source:
             tensor = self.carrier(torch.empty(0, dtype=tensor.dtype, device="cpu")).new_empty(tensor.shape)
         tensor = self.carrier(tensor).contiguous()
         if tensor.numel():
-            dist.broadcast(tensor.view(-1).view(torch.uint8), group=self.group, group_src=0)
+            dist.broadcast(tensor.view(-1).view(torch.uint8), group=self.group, group_src=source)
         return tensor
 
     def all_gather(self, own: Tensor, everyone: Tensor) -> None:

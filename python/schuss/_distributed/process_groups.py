@@ -13,6 +13,7 @@ from schuss import _engine
 from schuss._distributed.collectives import is_distributed, is_process_group
 from schuss._distributed.owners import Ownership, averaged_by, owned_state
 from schuss._step.driver import Group
+from schuss._step.groups import check_flattened, is_flattened
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -74,12 +75,14 @@ class ProcessGroups:
 
     def _lay_out(self, groups: list[Group], rule: str) -> RankPlan | None:
         params = [p for group in groups for p in group["params"]]
-        if any(getattr(p, "_fsdp_flattened", False) for p in params):
-            raise ValueError(
-                "FullyShardedDataParallel shows the optimizer flat pieces without their place in the tensor, "
-                "so norms and checkpoints would be wrong. Use torch.distributed.fsdp.fully_shard."
-            )
-        is_sharded = any(g.get("shard") for g in groups) or any(map(_is_dtensor, params))
+        flat_shards = {}
+        if flattened := list(filter(is_flattened, params)):
+            from schuss._distributed import fsdp1
+
+            for group in groups:
+                check_flattened(group, rule)
+            flat_shards = fsdp1.flat_shards(flattened)
+        is_sharded = flat_shards or any(g.get("shard") for g in groups) or any(map(_is_dtensor, params))
         self._check_owned_state_stays(groups)
         shares = any(self.shares_work(p, group, rule) for group in groups for p in group["params"])
         if not is_sharded and self.norm is None and (not shares or any(g.get("offload") for g in groups)):
@@ -90,7 +93,7 @@ class ProcessGroups:
             )
         from schuss._distributed.rank_plan import RankPlan
 
-        return RankPlan(groups, self, rule)
+        return RankPlan(groups, self, rule, flat_shards)
 
     def _check_owned_state_stays(self, groups: list[Group]) -> None:
         for number, group in enumerate(groups):

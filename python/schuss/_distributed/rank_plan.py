@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -183,8 +183,15 @@ def _check_can_be_gathered(placed: PlacedParameter) -> None:
 class RankPlan:
     """Made without a word to any other rank, and kept while the parameters stay the same."""
 
-    def __init__(self, groups: list[Group], process_groups: ProcessGroups, rule: str) -> None:
+    def __init__(
+        self,
+        groups: list[Group],
+        process_groups: ProcessGroups,
+        rule: str,
+        flat_shards: Mapping[int, LocalShard],
+    ) -> None:
         self.agreed = False
+        self.flat_shards = flat_shards  # FSDP1's, by `id`
         self._split_up: list[PlacedParameter] = []
         self._axes: dict[tuple[int, ...], Axis] = {}
         self._axis_of_group: dict[ProcessGroup | None, Axis] = {}
@@ -198,6 +205,8 @@ class RankPlan:
                 )
                 if isinstance(param, DTensor):
                     self._follow(placed, param, group)
+                elif shard := flat_shards.get(id(param)):
+                    placed.local_shard, placed.spans = shard, [self._axis(shard.mesh.get_group(0))]
                 elif group.get("shard"):
                     self._split(
                         placed, self._axis(process_groups.shard.get(number, process_groups.shard.get(None)))

@@ -290,8 +290,11 @@ class StepDriver:
     def _takes_part_without_gradient(self, param: Tensor) -> bool:
         return param in self.state
 
+    def after_load(self) -> None:
+        """Completes the state that a state dict has given this rank."""
+
     def with_owned(self, param: Tensor, entries: dict[str, Any]) -> dict[str, Any]:
-        """A copy of a parameter's state, completed by what another rank keeps as its owner."""
+        """A copy of a parameter's state, completed by the plain tensors that only other ranks have."""
         return entries
 
     def create(self, param: Tensor, spec: _engine.StateSpec) -> Tensor:

@@ -63,6 +63,39 @@ def drop_repeats(group: Group) -> None:
             group[key] = [group[key][position] for position in first.values()]
 
 
+def is_flattened(param: Tensor) -> bool:
+    """Whether it belongs to a FullyShardedDataParallel."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def check_flattened(group: Group, rule: str) -> None:
+    """Refuses what cannot work on the flat pieces of FSDP1, also where it happens to leave tensors whole."""
+    if not any(map(is_flattened, group["params"])):
+        return
+    instead = {
+        "shard": "It shards the state itself, so leave that out",
+        "offload": "Give it cpu_offload=CPUOffload(offload_params=True)",
+        "in_backward": "Leave that out",
+    }
+    if key := next(filter(group.get, instead), None):
+        key, fix = "reduce_grads" if group.get("reduce_grads") else key, instead[key]
+        raise ValueError(f"'{key}' cannot go with FullyShardedDataParallel. {fix}, or use fully_shard.")
+    if group.get("hyperball"):
+        what = "'hyperball'"
+    elif str(group.get("state_dtype")).lower() == "int8":
+        what = "8-bit state"
+    elif _engine.is_matrix_rule(group, rule) or any(
+        spec.extent == "row" for spec in _engine.state_specs(group, rule, "float32", (2, 2))
+    ):
+        what = f"the rule '{group.get('rule', rule)}'"
+    else:
+        return
+    raise ValueError(
+        f"{what} needs each tensor's shape, but FullyShardedDataParallel shows the optimizer flat pieces. "
+        "Shard the model with torch.distributed.fsdp.fully_shard."
+    )
+
+
 def check_matrices(groups: list[Group], rule: str) -> None:
     """Refuses a parameter of the last group whose shape its rule cannot use, without waiting for a step."""
     group = groups[-1]

@@ -147,6 +147,7 @@ class Optimizer(torch.optim.Optimizer):
             del param_group[key]
         _groups.drop_repeats(param_group)
         try:
+            _groups.check_flattened(param_group, self._rule)
             _groups.check_matrices(self.param_groups, self._rule)
             offload.check(self.param_groups)
             in_backward.check(self)
@@ -353,6 +354,10 @@ class Optimizer(torch.optim.Optimizer):
         if self._last_driver is None or self._last_driver[0] != chosen_by:
             if plan is None:
                 driver = offload.OffloadDriver(self) if offloads else StepDriver(self)
+            elif plan.flat_shards:
+                from schuss._distributed.fsdp1_driver import Fsdp1Driver
+
+                driver = Fsdp1Driver(self, plan)
             else:
                 from schuss._distributed.driver import ShardedDriver
                 from schuss._distributed.offload import ShardedOffloadDriver

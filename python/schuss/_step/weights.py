@@ -31,7 +31,8 @@ class _Parameter:
     def __init__(self, optimizer: Optimizer, param: Tensor, group: Group, name: str) -> None:
         self.param, self.name = param, name
         self.stand_in: StandIn = optimizer._driver().stand_in(param, None, group, name)
-        self.shard: Any = getattr(self.stand_in, "local_shard", None)
+        # FSDP1's parameter is this rank's part already.
+        self.shard: Any = None if _groups.is_flattened(param) else getattr(self.stand_in, "local_shard", None)
         self.is_dtensor = hasattr(param, "device_mesh")
         self.master_spec = next((spec for spec in self.stand_in.specs() if spec.name in MASTERS), None)
         self.master_format: str = group.get("master") or "auto"
@@ -110,9 +111,13 @@ def _create_all_state(optimizer: Optimizer) -> None:
 
 
 def _note_writes(params: list[Tensor]) -> None:
-    """Makes autograd, autocast and FSDP2 let go of what they have derived from the former weights."""
+    """Makes autograd, autocast and FSDP let go of what they have derived from the former weights."""
     torch.autograd.graph.increment_version(params)
     torch.clear_autocast_cache()
+    if flattened := list(filter(_groups.is_flattened, params)):
+        from schuss._distributed import fsdp1
+
+        fsdp1.reshard(flattened)
     if any(hasattr(param, "device_mesh") for param in params):
         from torch.distributed._composable_state import _module_state_mapping
         from torch.distributed.fsdp import FSDPModule
