@@ -12,12 +12,13 @@ from schuss.dialects._context import Context
 from schuss.dialects._documents import has_flags, read_document, split_command_line
 from schuss.dialects._flags import read_flags
 from schuss.dialects._limits import check_limits
+from schuss.dialects._olmo_core_objects import ConfigObject, as_document
 from schuss.dialects._recognition import recognise, unwrap_export
 from schuss.dialects._section import Options, Section, config_error, is_list
 
 __all__ = ["load_recipe"]
 
-RecipeSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str] | Recipe
+RecipeSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str] | Recipe | ConfigObject
 
 _TRANSLATORS = {
     "olmo": _olmo.translate,
@@ -35,7 +36,7 @@ def load_recipe(
     """Reads a recipe, or the optimizer's part of another codebase's training config.
 
     Args:
-        source: a path, a config that is already parsed, or a command line as a list or as text.
+        source: a path, a parsed config or one of OLMo-core's objects, or a command line as a list or as text.
         dialect: schuss, olmo, olmo-core, megatron, deepspeed, cerebras or protenix. By default it is
             recognised by the content.
         fp16: whether the parameters are float16, for a config that leaves that to the model.
@@ -72,6 +73,7 @@ def load_recipe(
 def _as_config(document: Any, context: Context) -> tuple[Mapping[str, Any], bool]:
     """The dictionary that a document stands for, and whether its keys are flags."""
     check_limits(document)
+    document = as_document(document)
     if isinstance(document, Mapping):
         return unwrap_export(document), False
     if not is_list(document) or not document:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from schuss._recipe import Recipe
 from schuss.dialects import _harmless_keys
 from schuss.dialects._context import Context
 from schuss.dialects._olmo_core_callbacks import BatchPhase, Callbacks, batch_phases, batch_size
@@ -22,6 +23,7 @@ OPTIMIZERS = {
     "nor_muon": "NorMuonConfig",
     "dion": "DionConfig",
     "noop": "NoOpConfig",
+    "schuss": "SchussConfig",
 }
 _DEFAULTS: dict[str, Options] = {
     "adamw": {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01},
@@ -56,16 +58,21 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
         optim, config = Section(document), Section({})
         scheduled, clipped = config, config
 
-    recipe = _rule(optim, context)
-    recipe["max_grad_norm"] = clipped.positive("max_grad_norm", None)
-    _fix_fields(recipe, optim.each("fixed_fields", Section.text, ["initial_lr"]))
-    entries = [_override(override, recipe, context) for override in optim.sections("group_overrides", [])]
+    is_ours = kind_of(optim, OPTIMIZERS) == "schuss"
+    recipe = _own_recipe(optim, context) if is_ours else _rule(optim, context)
+    recipe["max_grad_norm"] = clipped.positive("max_grad_norm", None) or recipe.get("max_grad_norm")
+    fixed = optim.each("fixed_fields", Section.text, ["initial_lr"])
+    _fix_fields(recipe, [*recipe.get("fixed_fields", ()), *fixed])
+    overrides = optim.sections("group_overrides", [])
+    entries = [*recipe.pop("groups", ()), *(_override(o, recipe, context, is_ours) for o in overrides)]
     optim.check_all_read()
 
     batches = batch_phases(callbacks.find("BatchSizeSchedulerCallback"), config)
     if batches and recipe["rule"] not in ("adam", "adamw"):
         optim.fail(None, "is no Adam, the only rule whose rate OLMo-core adjusts to the batch size.")
     if "scheduler" in scheduled or batches:
+        if recipe.get("schedule"):
+            optim.fail("recipe", "has a 'schedule', but the trainer schedules the rate too. Keep one.")
         scheduler = scheduled.section("scheduler") if "scheduler" in scheduled else Section(_CONSTANT)
         recipe["schedule"] = _schedule(config, trainer, scheduler, batches, recipe["lr"], context)
         for entry in entries:
@@ -79,7 +86,7 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     callbacks.warn_of_unknown(context)
     for section in (config, trainer, scheduled, clipped):
         context.warn_of_unknown(section, _harmless_keys.OLMO_CORE)
-    if "fallback" in recipe:
+    if "fallback" in recipe and not is_ours:
         entries = [*_matrix_entries(recipe["rule"], entries), *entries]
     return recipe | ({"groups": entries} if entries else {})
 
@@ -90,6 +97,16 @@ def _fix_fields(recipe: Options, fields: list[str]) -> None:
     if "fallback" in recipe and "betas" in fixed:
         recipe["fallback"]["fixed_fields"] = [key for key in fixed if key in ("lr", "weight_decay", "betas")]
         fixed.remove("betas")
+
+
+def _own_recipe(optim: Section, context: Context) -> Options:
+    """Of a schuss.olmo_core.SchussConfig."""
+    recipe = Recipe(optim.section("recipe").data).to_dict()
+    optim.pass_over("compile")
+    recipe["lr"] = context.lr(optim.number("lr", None) if "lr" in optim else recipe.get("lr"))
+    if recipe["lr"] is None:
+        optim.fail("lr", "is missing, here and in the recipe. Give the peak learning rate.")
+    return recipe
 
 
 def _rule(optim: Section, context: Context) -> Options:
@@ -140,12 +157,14 @@ def _matrix_entries(rule: str, overrides: list[Options]) -> list[Options]:
     return entries
 
 
-def _override(override: Section, recipe: Options, context: Context) -> Options:
+def _override(override: Section, recipe: Options, context: Context, is_ours: bool) -> Options:
     opts = override.section("opts")
     known = {"lr": 0.0, "weight_decay": 0.0} | _DEFAULTS.get(recipe["rule"], {})
     if recipe["rule"] in ("adam", "adamw") and "skip_sigma" not in recipe:  # torch's classes read these too
         known |= {"amsgrad": False, "maximize": False}
     options = opts.like(known)
+    if is_ours:  # Any option may be set, and the recipe checks it.
+        options |= {key: opts.get(key) for key in opts.unread() if key != "initial_lr"}
     if "initial_lr" in opts:
         options["lr"] = opts.number("initial_lr")
     if "fallback" in recipe:

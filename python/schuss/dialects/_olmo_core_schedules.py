@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from schuss.dialects._context import Context
+from schuss.dialects._olmo_core_objects import function_schedule, is_function
 from schuss.dialects._schedules import (
     Clock,
     Schedule,
@@ -61,7 +62,7 @@ class SchedulerReader:
         self._nested = nested
 
     def read(self, scheduler: Section, lr: float, total: int | None) -> Schedule:
-        kind = kind_of(scheduler, _SCHEDULERS)
+        kind = "function" if is_function(scheduler) else kind_of(scheduler, _SCHEDULERS)
         for key, usual in (("lr_field", "lr"), ("initial_lr_field", "initial_lr")):
             scheduler.refuse_if(key, scheduler.text(key, usual) != usual, "a schedule on another field")
         # Saved files hold the classes' private fields too.
@@ -69,6 +70,9 @@ class SchedulerReader:
         schedule: Schedule = getattr(self, f"_{kind}")(scheduler, lr, total)
         scheduler.check_all_read()
         return schedule
+
+    def _function(self, scheduler: Section, lr: float, total: int | None) -> Schedule:
+        return function_schedule(scheduler, lr, _known(total), self._clock, self._context)
 
     def _constant(self, scheduler: Section, lr: float, total: int | None) -> Schedule:
         return {"name": "constant"}
