@@ -44,10 +44,9 @@ def _main(rank, world, backend, store, patience, pipe, function, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
     torch.set_num_threads(1)
     try:
-        if backend == "nccl" and EMULATED:  # Each rank has a GPU of its own.
-            backend = importlib.import_module("emulated_nccl").__name__
-        elif backend == "nccl":
-            torch.cuda.set_device(rank)
+        if backend == "nccl":
+            torch.cuda.set_device(0 if EMULATED else rank)  # Each process emulates a GPU of its own.
+            backend = importlib.import_module("emulated_nccl").__name__ if EMULATED else backend
         dist.init_process_group(backend, f"file://{store}", timedelta(seconds=patience), world, rank)
         function(*arguments)
         dist.barrier()

@@ -41,9 +41,8 @@ def test_ranks_that_disagree_all_get_an_error_at_the_start():
 
 
 def _refuse():
-    for option in ("shard", "in_backward"):
-        with pytest.raises(ValueError, match=f"'{option}'"):
-            take_steps(run("fsdp", **{option: True})[1], [0])
+    with pytest.raises(ValueError, match="'shard'"):
+        take_steps(run("fsdp", shard=True)[1], [0])
     with pytest.raises(TypeError, match="process groups"):
         run("one")[1].share_norm([0, 1])
 

@@ -167,7 +167,7 @@ def test_a_refused_group_is_not_added():
     assert len(opt.param_groups) == 1
 
 
-def test_several_ranks_are_refused_even_if_they_join_later(monkeypatch):
+def test_plain_tensors_on_several_ranks_are_refused_even_if_they_join_later(monkeypatch):
     (model, opt), _ = pair()
     before = snapshot(opt)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
@@ -175,7 +175,7 @@ def test_several_ranks_are_refused_even_if_they_join_later(monkeypatch):
     with pytest.raises(ValueError, match="DDP"):
         model(0).backward()
     with pytest.raises(ValueError, match="DDP"):
-        schuss.AdamW(model.parameters(), in_backward=True)
+        opt.step()
     assert_same_bits(snapshot(opt), before)
 
 

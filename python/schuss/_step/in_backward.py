@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from torch import Tensor, distributed
+from torch import Tensor
 
 from schuss import _engine
+from schuss._step import final_gradients
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 from schuss._step.gradient_hooks import ParameterIndex
+from schuss._step.streams import OneStream
 
 if TYPE_CHECKING:
     from schuss._step.optimizer import Optimizer
@@ -25,7 +27,6 @@ def check(optimizer: "Optimizer") -> None:
     groups = optimizer.param_groups
     if not wanted(groups):
         return
-    _check_alone()
     for key in ("main_grad", "shard", "capturable"):
         if any(group.get(key) for group in groups):
             raise ValueError(f"'in_backward' cannot go with '{key}', which needs whole steps. Leave one out.")
@@ -37,30 +38,26 @@ def check(optimizer: "Optimizer") -> None:
         trial.release()
 
 
-def _check_alone() -> None:
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
-        raise ValueError(
-            "'in_backward' would use each gradient before DDP or FSDP has averaged it, and the ranks "
-            "would drift apart. Leave it out in a run with several processes."
-        )
-
-
 class InBackward:
-    """A step's first gradient moves the schedules, and `step` ends it."""
+    """A step's first gradient moves the schedules, and `step` ends it.
+
+    A part may hold collectives. FSDP2 calls the hooks of all ranks in one order, as it needs for its own."""
 
     def __init__(self) -> None:
         self.updated: set[ParameterIndex] = set()
+        self._stream = OneStream()
 
     def wants(self, group: Group) -> bool:
         return bool(group.get("in_backward"))
 
     def on_gradient(self, optimizer: "Optimizer", index: ParameterIndex, param: Tensor) -> None:
-        self.update(optimizer, [index])
+        with self._stream.on(param.device):
+            self._update(optimizer, [index])
 
     def reset(self) -> None:
         self.updated.clear()
 
-    def update(
+    def _update(
         self, optimizer: "Optimizer", indices: list[ParameterIndex], loss: Tensor | None = None
     ) -> None:
         groups = optimizer.param_groups
@@ -77,7 +74,7 @@ class InBackward:
             self._driver.step(optimizer._engine, loss=loss, part=_NEXT_PART, only=indices)
             optimizer._warn_of_skips()
         else:
-            _check_alone()
+            final_gradients.check(groups, self.wants, "'in_backward'", "leave the option out")
             optimizer._run(loss=loss, part=_FIRST_PART, only=indices)
             self._driver: StepDriver = optimizer._driver()
         self.updated.update(indices)
@@ -86,15 +83,18 @@ class InBackward:
                 groups[number]["params"][position].grad = None
 
     def finish(self, optimizer: "Optimizer", loss: Tensor | None) -> None:
-        """Updates what no hook has: other groups, and parameters that only earlier micro-batches used."""
+        """Updates what no hook has: other groups, and parameters that only earlier micro-batches used.
+
+        Another rank may have a gradient for a DTensor, and will wait for this one's sums."""
         left = [
             (number, position)
             for number, group in enumerate(optimizer.param_groups)
             for position, param in enumerate(group["params"])
-            if param.grad is not None and (number, position) not in self.updated
+            if (number, position) not in self.updated
+            and (param.grad is not None or (param.requires_grad and hasattr(param, "device_mesh")))
         ]
         try:
             if left or loss is not None or not self.updated:
-                self.update(optimizer, left, loss)
+                self._update(optimizer, left, loss)
         finally:
             self.updated.clear()

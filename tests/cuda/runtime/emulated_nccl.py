@@ -4,6 +4,8 @@ Like NCCL it takes only CUDA tensors, and no int16. A collective sees what the c
 and nothing of other streams, so a missing wait gives wrong numbers. gloo carries the bytes.
 """
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
@@ -28,6 +30,8 @@ def _fill(target, values):
 
 
 class EmulatedNccl(dist.ProcessGroup):
+    _device_types = (torch.device("cuda"),)
+
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -90,4 +94,5 @@ class EmulatedNccl(dist.ProcessGroup):
         return _fill(output, arrived)
 
 
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # The flight recorder takes no group that is written in Python.
 dist.Backend.register_backend("emulated_nccl", EmulatedNccl, devices=["cuda"])
