@@ -94,6 +94,7 @@ class Staged(StandIn):
     def __init__(self, driver: StepDriver, param: Tensor, grad: Tensor | None, group: Group) -> None:
         super().__init__(driver, param, grad, group)
         self.remote_grad = None if grad is None else self.part(grad)
+        self.grad_arrival: Wait | None = None  # if a hook has fetched it
         self.writes_back = True
 
     def operand(self, tensor: Tensor) -> Tensor:
@@ -123,11 +124,11 @@ class _Bucket:
     link: Link
     staged: dict[int, Staged] = field(default_factory=dict)  # by the engine's id
 
-    def fetch_gradients(self) -> Wait:
-        pairs = ((stand_in.grad, stand_in.remote_grad) for stand_in in self.staged.values())
-        return self.link.fetch(
-            [(own, remote) for own, remote in pairs if own is not None and remote is not None]
-        )
+    def fetch_gradients(self) -> list[Wait]:
+        waits = [stand_in.grad_arrival for stand_in in self.staged.values() if stand_in.grad_arrival]
+        pairs = ((each.grad, each.remote_grad) for each in self.staged.values() if not each.grad_arrival)
+        copies = [(own, remote) for own, remote in pairs if own is not None and remote is not None]
+        return [*waits, self.link.fetch(copies)] if copies else waits
 
     def fetch_weights(self) -> Wait:
         return self.link.fetch([(stand_in.weight, stand_in.values()) for stand_in in self.staged.values()])
@@ -151,6 +152,15 @@ class OffloadDriver(StepDriver):
         check_parameter(param, grad, name)
         return (Staged if applies(param, group) else StandIn)(self, param, grad, group)
 
+    def localize(
+        self, number: int, param: Tensor, grad: Tensor | None, group: Group, name: str
+    ) -> StandIn | None:
+        stand_in = super().localize(number, param, grad, group, name)
+        early = self._optimizer._offload_in_backward.take(param, grad)
+        if early and isinstance(stand_in, Staged):
+            stand_in.grad, stand_in.grad_arrival = early.values.view(stand_in.weight.shape), early.wait
+        return stand_in
+
     def run(self, engine: _engine.Engine, sharing_memory: Sequence[int]) -> None:
         staged = {number: own for number, own in self.stand_ins.items() if isinstance(own, Staged)}
         links = {device: Link(device) for device in {own.param.device for own in staged.values()}}
@@ -170,14 +180,16 @@ class OffloadDriver(StepDriver):
 
     def _pipeline(self, engine: _engine.Engine, buckets: list[_Bucket], without: Sequence[int]) -> None:
         measured = engine.needs_measuring()
-        gradients = [bucket.fetch_gradients() for bucket in buckets if measured]
+        # In the order of backward, which may still be running on the GPU while the first are measured.
+        gradients = [(bucket, bucket.fetch_gradients()) for bucket in reversed(buckets) if measured]
         weights = []
         for bucket in buckets:
             if not measured:
                 bucket.fetch_gradients()
             weights.append(bucket.fetch_weights())
-        for bucket, wait in zip(buckets, gradients, strict=False):
-            wait()
+        for bucket, waits in gradients:
+            for wait in waits:
+                wait()
             engine.measure(list(bucket.staged))
         if any(_engine.rule_traits(group.get("rule", self.rule)).global_sums for group in self.groups):
             for wait in weights:  # The first update reads them all.

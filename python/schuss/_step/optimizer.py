@@ -26,7 +26,7 @@ from schuss._checkpoint.callers import find_caller
 from schuss._checkpoint.options import Passed, keys_passed
 from schuss._distributed.collectives import is_distributed, mean_loss
 from schuss._distributed.process_groups import ProcessGroups
-from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload
+from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload, offload_overlap
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 from schuss._step.gradient_hooks import GradientHooks
@@ -97,7 +97,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _hook_gradients(self) -> None:
         self._in_backward = in_backward.InBackward()
-        self._hooks = GradientHooks([self._in_backward])
+        self._offload_in_backward = offload_overlap.OffloadInBackward()
+        self._hooks = GradientHooks([self._in_backward, self._offload_in_backward])
         self._hooks.claim(self)
 
     @property
@@ -150,6 +151,7 @@ class Optimizer(torch.optim.Optimizer):
             _groups.check_flattened(param_group, self._rule)
             _groups.check_matrices(self.param_groups, self._rule)
             offload.check(self.param_groups)
+            offload_overlap.check(self.param_groups)
             in_backward.check(self)
         except ValueError:
             self.param_groups.pop()
