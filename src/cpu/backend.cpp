@@ -102,7 +102,7 @@ class CpuBackend final : public Backend {
   void download(void* to, const void* from, std::size_t bytes) override {
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
-  volatile u64* notice() override { return notice_; }
+  volatile Notices* notices() override { return &notices_; }
 
  private:
   static constexpr i64 kChunk = 1 << 16;
@@ -132,7 +132,7 @@ class CpuBackend final : public Backend {
 
   cpu::Kernel kernel_ = nullptr;
   int threads_ = 1;
-  volatile u64 notice_[2] = {};
+  Notices notices_ = {};
 };
 
 }  // namespace

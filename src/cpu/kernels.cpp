@@ -71,6 +71,7 @@ class Sweep {
       }
       if (has(v_.summarise, p)) summaries_[p] = Summary::empty();
     }
+    if (v_.has_update_norm()) update_squares_ = {};
     if (access_.line_factors) clear(columns_, kBlock);
   }
 
@@ -113,6 +114,7 @@ class Sweep {
                        column_sums_, chunk.columns * sizeof(float));
     }
     for (int s = 0; s < v_.sums; ++s) l_.partial(column::kRuleSums + s, number_) = sums_[s].total();
+    if (v_.has_update_norm()) l_.partial(column::kUpdateSquares, number_) = update_squares_.total();
     for (int p = 0; p < kPlanes; ++p) {
       if (has(v_.summarise, p)) summaries_[p].write(l_, column::of_plane(p), number_);
     }
@@ -170,6 +172,7 @@ class Sweep {
       for (int p = 1; p < kPlanes; ++p) o.outputs[p] = v_.is_dry_run() ? values_[p] : o.planes[p];
       pass_(o, count, step_);
       modify_(modified, count, step_, factors_);
+      if (v_.has_update_norm()) add_squares(change_, count, update_squares_);
       if (modified.average == average_) fp32_.encode(average, tile, count, average_, nullptr);
     } else {
       (direct ? direct_pass_ : pass_)(o, count, step_);
@@ -202,6 +205,7 @@ class Sweep {
   bool noisy_ = false;
 
   Sum sums_[rules::kMaxSums] = {};
+  Sum update_squares_;
   Summary summaries_[kPlanes];
   alignas(64) float values_[kPlanes][kBlock], grads_[kBlock], columns_[kBlock], change_[kBlock],
       average_[kBlock];

@@ -91,7 +91,8 @@ Runner direct_runner(const KernelKey& v) {
 /// A tile between a pass that has left its change and the stored weight.
 struct Modified {
   float *weight, *average;
-  const float *grad, *change;
+  const float* grad;
+  float* change;  ///< Under kUpdateNorm it is replaced by the update.
   float keep;
   float* terms[modifiers::kSums];
 };
@@ -116,6 +117,8 @@ void modify(const Modified& tile, int count, const TensorStep& step, modifiers::
       } else {
         const Floats weight = modifiers::new_weight(kActive, e, factors);
         lane::write(o.weight + i, weight);
+        if constexpr ((kActive & modifiers::kUpdateNorm) != 0)
+          lane::write(o.change + i, modifiers::update(kActive, e, factors));
         if constexpr ((kActive & modifiers::kAverage) != 0)
           lane::write(o.average + i, averaging(lane::read<Floats>(o.average + i), e.weight, weight));
       }
@@ -125,7 +128,7 @@ void modify(const Modified& tile, int count, const TensorStep& step, modifiers::
 
 using Modifier = void (*)(const Modified&, int count, const TensorStep&, modifiers::Factors);
 
-template <u32 kActive = 2 * modifiers::kDryRun - 1>
+template <u32 kActive = modifiers::kDryRun | modifiers::kNeedSums>
 Modifier modifier_for(u32 active) {
   constexpr bool kOccurs =
       kActive < modifiers::kDryRun || (kActive & ~modifiers::kNeedSums) == modifiers::kDryRun;

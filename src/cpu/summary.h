@@ -83,6 +83,15 @@ SCHUSS_INLINE void add_terms(const float* terms, int count, Sum& total) {
   for (int k = 0; k < kLanes / kWidth; ++k) total.add(k, lane::widen(lanes[k]));
 }
 
+SCHUSS_INLINE void add_squares(const float* values, int count, Sum& total) {
+  Sum sum = {};
+  each_vector<formats::Fp32, false>(
+      values,
+      count, [&](int k, Floats, Wide x, Words) __attribute__((always_inline)) { sum.add_square(k, x); });
+  SCHUSS_UNROLL
+  for (int k = 0; k < Sum::kVectors; ++k) total.parts[k] += sum.parts[k];
+}
+
 template <class Codec>
 double sum_of_squares(const void* data, i64 count) {
   Sum sum = {};

@@ -1,5 +1,6 @@
 #include "step/backend.h"
 
+#include <new>
 #include <optional>
 
 #include "compile/cache.h"
@@ -17,9 +18,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(int device) : gpu_(Gpu::at(device)) {
     const Gpu::Scope scope(gpu_);
     stages_ = gpu_.stage_kernel();
-    notice_ = static_cast<u64*>(gpu_.pinned(64));
-    notice_[0] = 0;
-    notice_[1] = 0;
+    notices_ = new (gpu_.pinned(ceil_div(sizeof(Notices), 64) * 64)) Notices{};
   }
 
   void use(void* stream, int /*threads*/) override { stream_ = static_cast<Stream>(stream); }
@@ -85,13 +84,13 @@ class CudaBackend final : public Backend {
     driver().check(driver().cuStreamSynchronize(stream_), "waiting for the stream");
   }
 
-  volatile u64* notice() override { return notice_; }
+  volatile Notices* notices() override { return notices_; }
 
  private:
   const LaunchOptions options_ = LaunchOptions::from_environment();
   Gpu& gpu_;
   Function stages_;
-  volatile u64* notice_;
+  Notices* notices_;
   Stream stream_ = nullptr;
   std::optional<Stream> last_stream_;  ///< Of work that has not been waited for.
   bool in_graph_ = false;

@@ -54,11 +54,12 @@ class Statistics {
  public:
   SCHUSS_INLINE void add(int which, double term) { sums_[which] += term; }
 
+  SCHUSS_INLINE void add_square(int which, double x) { sums_[which] = fma(x, x, sums_[which]); }
+
   /// Adds `x` to the summary whose columns start at `first`.
   SCHUSS_INLINE void summarise(int first, float x) {
-    const double wide = x;
-    sums_[first + column::kSquares] = fma(wide, wide, sums_[first + column::kSquares]);
-    sums_[first + column::kSum] += wide;
+    add_square(first + column::kSquares, x);
+    add(first + column::kSum, x);
     // Magnitudes order as their bits do, and the greatest complement is that of the least.
     const u32 magnitude = lane::bits(lane::abs(x));
     extremes_[first + column::kLeast] = greater(extremes_[first + column::kLeast], ~magnitude);

@@ -93,7 +93,7 @@ class Update {
     Update update(l, tensor, l.grads[job.tensor], step);
 
     const Chunk chunk = job.chunk(number);
-    if (kKey.modifiers != 0 && !kKey.is_dry_run() && step.active)
+    if ((kKey.modifiers & modifiers::kNeedSums) != 0 && !kKey.is_dry_run() && step.active)
       update.factors_ = modifier_factors(l, tensor, chunk.matrix);
     const Tile corner = Tile::at(tensor, chunk.matrix, chunk.row, chunk.column);
     if (!update.run_whole_tiles(tensor, chunk, corner)) update.run_any_tiles(l, job, tensor, chunk, corner);
@@ -207,6 +207,8 @@ class Update {
       if constexpr (kKey.is_dry_run()) modifiers::gather_sums(kKey.modifiers, e);
       if constexpr ((kWrites & rules::kWeight) != 0) {
         const float weight = modifiers::new_weight(kKey.modifiers, e, factors_);
+        if (kKey.has_update_norm() && valid)
+          statistics_.add_square(column::kUpdateSquares, modifiers::update(kKey.modifiers, e, factors_));
         if constexpr (kAverages) averages[j] = averaging_(average.decode(j), e.weight, weight);
         e.weight = weight;
       }

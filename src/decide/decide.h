@@ -5,7 +5,7 @@
 /// `sum(x)` and `max(x)`, whose results every member gets.
 #pragma once
 
-#include "decide/tables.h"
+#include "decide/suspects.h"
 #include "rules/rules.h"
 
 namespace schuss {
@@ -47,34 +47,47 @@ SCHUSS_INLINE void share_counters(const Launch& l) {
   }
 }
 
+/// Until `judge` moves it on, the scale of this step's gradients.
+SCHUSS_INLINE double loss_scale_of(const Launch& l) {
+  const LossScaleOptions& options = l.step->loss_scale;
+  return (options.dynamic ? l.progress->loss_scale.scale : options.initial) * l.step->grad_scale.read();
+}
+
 /// Adds up the tensors on this device. Squares of floats cannot overflow a double, so a sum is finite
 /// exactly when every element is.
 template <class Team>
 SCHUSS_INLINE void total(const Launch& l, Team& team) {
-  Totals own = {0, 0, 0, kHuge};
+  Totals own = {};
   for (i32 i = team.rank; l.step->measured && i < l.tensor_count; i += team.size) {
     const TensorRecord& t = l.tensors[i];
     const double squares = l.sum(column::kGrad + column::kSquares, t.id);
     if (t.counted) own.add({squares, l.step->metrics ? l.sum(column::kZeros, t.id) : 0});
-    if (is_finite(squares)) continue;
-    own.nonfinite += 1;
-    own.first_nonfinite = lesser(own.first_nonfinite, double(t.id));
+    if (!is_finite(squares)) own.nonfinite += 1;
   }
-  const Totals all = {team.sum(own.squares), team.sum(own.zeros), team.sum(own.nonfinite),
-                      -team.max(-own.first_nonfinite)};
+  Totals all = {team.sum(own.squares), team.sum(own.zeros), team.sum(own.nonfinite)};
+  if (l.step->totalled && l.step->skip_nonfinite)
+    all.rise = next_suspect(l, team, loss_scale_of(l), before_all_suspects()).rise();
   if (team.rank == 0) l.report->totals = all;
 }
 
 SCHUSS_INLINE double total_norm(const Report& report) { return sqrt(report.squares) / report.loss_scale; }
 
-SCHUSS_INLINE Skip find_spike(const StepRecord& step, Progress& progress, double norm) {
-  const double loss = step.has_loss ? step.loss.read() : 0;
-  if (!is_finite(loss)) return Skip::kLoss;
-  const bool spike = progress.norms.is_spike(norm, step.skip_sigma, step.skip_window) ||
-                     (step.has_loss && progress.losses.is_spike(loss, step.skip_sigma, step.skip_window));
-  progress.norms.push(norm, step.skip_window);
-  if (step.has_loss) progress.losses.push(loss, step.skip_window);
-  return spike ? Skip::kSpike : Skip::kNone;
+SCHUSS_INLINE Skip find_spike(const StepRecord& step, Progress& progress, SkipNotice& notice) {
+  if (!is_finite(notice.loss.value)) return Skip::kLoss;
+  const auto compare = [&](History& history, SkipNotice::Judged& judged) {
+    judged.threshold = history.threshold(step.skip_sigma, step.skip_window);
+    history.push(judged.value, step.skip_window);
+  };
+  compare(progress.norms, notice.norm);
+  if (step.has_loss) compare(progress.losses, notice.loss);
+  return notice.norm.is_spike() || notice.loss.is_spike() ? Skip::kSpike : Skip::kNone;
+}
+
+/// The clock counts no step that the host's loss scaler has skipped, and every step in parts as an update.
+SCHUSS_INLINE i64 step_number(const Launch& l) {
+  const Clock& clock = l.report->clock;
+  return 1 +
+         (l.step->in_parts() ? clock.attempts : greater(clock.attempts, clock.updates + l.progress->skips));
 }
 
 /// Decides whether to skip, and moves the clock and the loss scale.
@@ -83,10 +96,7 @@ SCHUSS_INLINE void judge(const Launch& l) {
   Progress& progress = *l.progress;
   Report& report = *l.report;
   if (step.kind != StepRecord::kNextPart) {
-    report = {.totals = report.totals,
-              .clock = progress.clock,
-              .loss_scale = step.loss_scale.dynamic ? progress.loss_scale.scale : step.loss_scale.initial};
-    report.loss_scale *= step.grad_scale.read();
+    report = {.totals = report.totals, .clock = progress.clock, .loss_scale = loss_scale_of(l)};
     report.clock.batch_tokens = step.tokens;
   }
   Totals totals = l.ranks > 0 ? Totals{} : report.totals;
@@ -95,19 +105,26 @@ SCHUSS_INLINE void judge(const Launch& l) {
   report.zeros += totals.zeros;
   if (step.found_inf.read() != 0) {
     report.skip = Skip::kScaler;
+    ++progress.skips;
     return;
   }
 
+  SkipNotice& notice = report.notice;
+  notice.loss = {step.has_loss ? step.loss.read() : 0, kHuge};
+  notice.norm = {total_norm(report), kHuge};
   Skip skip = step.skip_nonfinite && totals.nonfinite > 0 ? Skip::kGradient : Skip::kNone;
   if (step.kind == StepRecord::kWhole) {
     if (step.loss_scale.dynamic) progress.loss_scale.advance(step.loss_scale, totals.nonfinite > 0);
-    if (skip == Skip::kNone && step.skip_sigma != kUnset)
-      skip = find_spike(step, progress, total_norm(report));
+    if (skip == Skip::kNone && step.skip_sigma != kUnset) skip = find_spike(step, progress, notice);
   }
-  if (skip != Skip::kNone && report.skip == Skip::kNone) {
-    report.skip = skip;
-    const u32 parameter = u32(lesser(report.totals.first_nonfinite, double(Notice::kElsewhere)));
-    *l.notice = Notice{u32(++progress.skips), skip, parameter}.pack();
+  report.has_new_notice = skip != Skip::kNone && report.skip == Skip::kNone;
+  if (report.has_new_notice) {
+    report.skip = notice.reason = skip;
+    notice.step = step_number(l);
+    notice.is_operation = step.kind == StepRecord::kOperation;
+    notice.skips = progress.skips += notice.is_operation ? 0 : 1;
+    notice.loss_scale = report.loss_scale;
+    notice.devices = step.devices;
   }
   if (step.kind == StepRecord::kWhole || step.kind == StepRecord::kFirstPart) {
     const bool applied = skip == Skip::kNone || step.kind == StepRecord::kFirstPart;
@@ -168,12 +185,12 @@ SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
 
   const bool present = step.measured ? l.sum(column::kPresent, t.id) > 0 : t.has_grad;
   // Earlier parts of a step cannot be taken back, so there each tensor is skipped on its own account.
-  const bool in_parts = step.kind == StepRecord::kFirstPart || step.kind == StepRecord::kNextPart;
-  const bool skipped = in_parts
+  const bool skipped = step.in_parts()
                            ? step.skip_nonfinite && !is_finite(l.sum(column::kGrad + column::kSquares, t.id))
                            : l.report->skip != Skip::kNone;
   out.active = step.needs_grad ? present && !skipped : *t.step > 0;
   if (!out.active) return kUnset;
+  if (step.skip_nonfinite && step.kind != StepRecord::kOperation) track_usual_norm(l, t.id);
 
   const bool adaptive = t.norm_average != nullptr && step.measured;
   const double factor = adaptive ? clip_adaptively(l, t, out) : l.group_steps[t.group].clip_factor;
@@ -207,6 +224,7 @@ SCHUSS_INLINE void decide(const Launch& l, Team& team) {
     share_counters(l);
   }
   team.sync();
+  if (l.report->has_new_notice) post_skip(l, team);
   if (l.step->kind != StepRecord::kNextPart) {
     for (i32 i = team.rank; i < l.group_count; i += team.size) decide_group(l, i);
   }
@@ -221,6 +239,7 @@ SCHUSS_INLINE void decide(const Launch& l, Team& team) {
   clipped = team.sum(clipped);
   clippable = team.sum(clippable);
   if (team.rank != 0) return;
+  l.report->skips = l.progress->skips;
   l.report->clipped += clipped;
   l.report->clippable += clippable;
 }

@@ -22,10 +22,15 @@ struct KernelKey {
     return (modifiers & modifiers::kDryRun) != 0;
   }
 
+  [[nodiscard]] SCHUSS_INLINE constexpr bool has_update_norm() const {
+    return (modifiers & modifiers::kUpdateNorm) != 0;
+  }
+
   /// The statistics that it gathers for each chunk.
   [[nodiscard]] SCHUSS_INLINE constexpr u32 columns() const {
     if (measure) return (summarise != 0 ? 0b11111U : 1U) << column::kGrad;
     u32 mask = ((1U << sums) - 1) << column::kRuleSums;
+    if (has_update_norm()) mask |= 1U << column::kUpdateSquares;
     for (int p = 0; p < kPlanes; ++p) mask |= (summarise >> p & 1) != 0 ? 0b1111U << column::of_plane(p) : 0;
     return mask;
   }

@@ -14,17 +14,17 @@ struct History {
 
   [[nodiscard]] SCHUSS_INLINE double at(i64 i) const { return ring[(oldest + i) % kMaxWindow]; }
 
-  /// Whether `value` lies more than `sigma` sample deviations above the mean of the last `window` values.
-  /// Nothing does until half a window is known, this value included, and two others give a deviation.
-  [[nodiscard]] SCHUSS_INLINE bool is_spike(double value, double sigma, i64 window) const {
+  /// A value above this is a spike: `sigma` sample deviations above the mean of the last `window` values.
+  /// There is none until half a window is known, the next value included, and two others give a deviation.
+  [[nodiscard]] SCHUSS_INLINE double threshold(double sigma, i64 window) const {
     const i64 known = lesser(count, window);
-    if (known < 2 || known + 1 < window / 2) return false;
+    if (known < 2 || known + 1 < window / 2) return kHuge;
     double mean = 0;
     for (i64 i = count - known; i < count; ++i) mean += at(i);
     mean /= double(known);
     double squares = 0;
     for (i64 i = count - known; i < count; ++i) squares += (at(i) - mean) * (at(i) - mean);
-    return value - mean > sigma * sqrt(squares / double(known - 1));
+    return mean + sigma * sqrt(squares / double(known - 1));
   }
 
   /// Spikes are kept, so that a lasting rise is accepted in the end. A value that is not finite is not: it

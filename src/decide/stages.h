@@ -136,7 +136,8 @@ SCHUSS_INLINE void undo(const Launch& l, i64 number, Team& team) {
   const Undo& u = l.undo;
   const double norm = u.norm != nullptr ? *u.norm : 1;
   if (l.tensor_steps[u.id].active && norm > 0 && is_finite(norm)) return;
-  if (!is_finite(norm) && number == 0 && team.rank == 0 && l.notice[1] == 0) l.notice[1] = u.id + 1;
+  if (!is_finite(norm) && number == 0 && team.rank == 0 && l.notices->failed_decomposition == 0)
+    l.notices->failed_decomposition = u.id + 1;
   const i64 end = lesser(u.elements, (number + 1) * Undo::kChunk);
   for (i64 i = number * Undo::kChunk + team.rank; i < end; i += team.size)
     u.out[i] = u.previous != nullptr ? u.previous[i] : 0;

@@ -4,6 +4,7 @@
 
 #include "decide/clock.h"
 #include "decide/loss_scale.h"
+#include "decide/notice.h"
 #include "decide/schedule.h"
 #include "decide/spikes.h"
 #include "formats/formats.h"
@@ -189,13 +190,15 @@ constexpr int kSquares = 0, kSum = 1, kLeast = 2, kMost = 3;
 constexpr int kPresent = 0;
 constexpr int kGrad = 1;
 constexpr int kZeros = 5;
-SCHUSS_INLINE constexpr int of_plane(int plane) { return 6 + 4 * plane; }
-constexpr int kRuleSums = 6 + 4 * kPlanes;
+constexpr int kUpdateSquares = 6;
+SCHUSS_INLINE constexpr int of_plane(int plane) { return 7 + 4 * plane; }
+constexpr int kRuleSums = of_plane(kPlanes);
 constexpr int kCount = kRuleSums + rules::kMaxSums;
+static_assert(kCount <= 32, "a set of columns is a u32");
 
 SCHUSS_INLINE constexpr bool is_maximum(int column) {
   if (column < kZeros) return column >= kGrad + kLeast;
-  return column > kZeros && column < kRuleSums && (column - of_plane(0)) % 4 >= kLeast;
+  return column >= of_plane(0) && column < kRuleSums && (column - of_plane(0)) % 4 >= kLeast;
 }
 SCHUSS_INLINE constexpr double neutral(int column) { return is_maximum(column) ? -kHuge : 0; }
 SCHUSS_INLINE constexpr double combine(int column, double a, double b) {
@@ -224,8 +227,8 @@ struct GroupStep {
 /// The gradients of all tensors on a device, or later on all devices and ranks.
 struct Totals {
   double squares, zeros;
-  double nonfinite;        ///< How many tensors.
-  double first_nonfinite;  ///< The least id among those in this process, or kHuge.
+  double nonfinite;  ///< How many tensors.
+  double rise;       ///< That of the first suspect on this device, should the step be skipped.
 
   SCHUSS_INLINE void add(const Totals& other) {
     squares += other.squares;
@@ -243,42 +246,29 @@ struct RuleSums {
   }
 };
 
-/// A skip that the host's loss scaler asks for gets no Notice.
-enum class Skip : u8 { kNone, kGradient, kLoss, kSpike, kScaler };
-
 struct Report {
   Totals totals;
   Clock clock;
   double loss_scale;
+  i64 skips;                                  ///< In the whole run, with this step.
   double squares, zeros, clipped, clippable;  ///< Added up over the parts of a step.
   RuleSums rule_sums;
+  SkipNotice notice;
   Skip skip;
+  bool has_new_notice;
 };
 
 /// What outlives a step, apart from the parameters' own state.
 struct Progress {
   Clock clock;
   i64 skips;
+  i64 notices;  ///< Posted by this optimizer, whatever it has loaded since.
   LossScale loss_scale;
   History losses, norms;
 };
 
 struct Counters {
   double values[rules::kMaxCounters];
-};
-
-/// The latest skip, in one word, so that the host can read it at any moment without waiting for the device.
-struct Notice {
-  static constexpr u32 kElsewhere = (1U << 30) - 1;
-
-  u32 skips;
-  Skip reason;
-  u32 parameter;
-
-  [[nodiscard]] SCHUSS_INLINE u64 pack() const { return u64(skips) << 32 | u64(reason) << 30 | parameter; }
-  SCHUSS_INLINE static Notice unpack(u64 word) {
-    return {u32(word >> 32), Skip(word >> 30 & 3), u32(word) & kElsewhere};
-  }
 };
 
 /// What holds for a whole step.
@@ -289,6 +279,7 @@ struct StepRecord {
   bool totalled = false;  ///< Report::totals is filled in already.
   bool has_loss = false;
   bool needs_grad = true;
+  u16 devices = 1;
   i32 global_group = -1;  ///< The first group whose rule has kGlobalSums, if any.
   double skip_sigma = kUnset;
   i64 skip_window = 0;
@@ -296,6 +287,8 @@ struct StepRecord {
   Scalar loss;
   Scalar grad_scale = {1}, found_inf;  ///< From the host's loss scaler.
   LossScaleOptions loss_scale;
+
+  [[nodiscard]] SCHUSS_INLINE bool in_parts() const { return kind == kFirstPart || kind == kNextPart; }
 };
 
 /// Takes back what a matrix rule has written, unless the tensor's step is applied and `norm` is positive and
@@ -323,7 +316,8 @@ struct Launch {
 
   Progress* progress;
   Counters* counters;
-  volatile u64* notice;  ///< A packed Notice, then 1 + the id of a tensor whose decomposition has failed.
+  double* usual_norms;  ///< By id, the running average of the gradient's norm.
+  volatile Notices* notices;
 
   Report* report;
   GroupStep* group_steps;

@@ -14,8 +14,10 @@
 namespace schuss::modifiers {
 
 constexpr u32 kCaution = 1, kCautiousDecay = 2, kHyperball = 4, kAverage = 8;
+/// It changes nothing, but like a modifier it needs `keep` and `change`: it sums the squares of `update`.
+constexpr u32 kUpdateNorm = 16;
 /// These make a dry run, and this marks it.
-constexpr u32 kNeedSums = kCaution | kHyperball, kDryRun = 16;
+constexpr u32 kNeedSums = kCaution | kHyperball, kDryRun = 32;
 
 constexpr int kSums = 3;
 static_assert(kSums <= rules::kMaxSums);
@@ -66,14 +68,33 @@ SCHUSS_INLINE Factors hyperball_factors(const double* sums, float& radius, doubl
   return {float(shrink), float(step * shrink)};
 }
 
-/// With no modifier active, this is rules::new_weight.
 template <class V>
-SCHUSS_INLINE V new_weight(u32 active, rules::Element<V> e, Factors factors) {
+SCHUSS_INLINE rules::Element<V> rescaled(u32 active, rules::Element<V> e, Factors factors) {
   e.change = masked(active, e);
   if ((active & kNeedSums) != 0) e.change *= factors.change;
   if ((active & kHyperball) != 0) e.keep = factors.keep;
-  if ((active & kCautiousDecay) == 0) return rules::new_weight(e);
-  return agreement(e.change, e.weight) < 0.0F ? e.weight - e.change : rules::new_weight(e);
+  return e;
+}
+
+/// Chooses between a result with weight decay and one without.
+template <class V>
+SCHUSS_INLINE V unless_spared(u32 active, const rules::Element<V>& e, V decayed, V spared) {
+  if ((active & kCautiousDecay) == 0) return decayed;
+  return agreement(e.change, e.weight) < 0.0F ? spared : decayed;
+}
+
+/// With no modifier active, this is rules::new_weight.
+template <class V>
+SCHUSS_INLINE V new_weight(u32 active, rules::Element<V> e, Factors factors) {
+  e = rescaled(active, e, factors);
+  return unless_spared(active, e, rules::new_weight(e), e.weight - e.change);
+}
+
+/// The old weight less the new one, formed without the rounding of either.
+template <class V>
+SCHUSS_INLINE V update(u32 active, rules::Element<V> e, Factors factors) {
+  e = rescaled(active, e, factors);
+  return unless_spared(active, e, (1 - e.keep) * e.weight + e.change, e.change);
 }
 
 /// One step of the average of the weights.

@@ -33,6 +33,7 @@ ActiveStep::ActiveStep(Persistent& optimizer, std::span<const Group> groups,
     step_.measured |= p->matrix->sharded;
   }
   choose_queues(inputs);
+  step_.devices = u16(queues_.size());
   step_.totalled = step_.measured && (queues_.size() > 1 || norm_group_ != nullptr);
   optimizer.parameters.attach_state(parameters_, !check_capture(groups, inputs));
   optimizer.run.move_to(queues_, optimizer.groups);
@@ -208,12 +209,8 @@ void ActiveStep::reduce() {
   for (DeviceQueue* queue : queues_) queue->stage(Stage::kTotal);
   if (norm_group_ != nullptr) return queues_[0]->gather_totals(*norm_group_);
   submit();
-  Totals all = {0, 0, 0, kHuge};
-  for (DeviceQueue* queue : queues_) {
-    const Totals own = queue->totals();
-    all.add(own);
-    all.first_nonfinite = lesser(all.first_nonfinite, own.first_nonfinite);
-  }
+  Totals all = {};
+  for (DeviceQueue* queue : queues_) all.add(queue->totals());
   for (DeviceQueue* queue : queues_) queue->set_totals(all);
 }
 

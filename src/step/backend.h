@@ -40,8 +40,8 @@ class Backend {
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
   /// Waits for this back end's work so far.
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
-  /// Two words that kernels can write and the host can read at any time. They start as zero.
-  [[nodiscard]] virtual volatile u64* notice() = 0;
+  /// Kernels can write these, and the host can read them at any time.
+  [[nodiscard]] virtual volatile Notices* notices() = 0;
 };
 
 /// Chunks of about `elements` elements: pieces of one row if rows are long, else runs of whole rows.

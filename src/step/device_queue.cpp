@@ -91,6 +91,12 @@ void DeviceQueue::allocate(int sum_ranks, int total_ranks) {
   for (const std::span<const std::byte> section : sections()) table_bytes += section.size();
   if (device_.kind != Device::cpu) reserve(table_, table_bytes);
 
+  if (tables_.step.skip_nonfinite && usual_norms_.bytes < tables_.ids * sizeof(double)) {
+    const std::vector<double> unknown(tables_.ids);
+    reserve(usual_norms_, bytes_of(unknown).size());
+    backend_->upload(usual_norms_.data(), unknown.data(), usual_norms_.bytes);
+  }
+
   Workspace& work = workspace();
   const std::size_t bytes = sizeof(Report) + tables_.groups.size() * sizeof(GroupStep) +
                             tables_.ids * (sizeof(TensorStep) + column::kCount * sizeof(double)) +
@@ -226,7 +232,7 @@ void DeviceQueue::submit() {
   if (backend_->capturing()) {
     captured_.insert(captured_.end(),
                      {run_values_.memory, table_.memory, partials_.memory, line_partials_.memory,
-                      line_factors_.memory, gathered_.memory, work.buffer.memory});
+                      line_factors_.memory, gathered_.memory, usual_norms_.memory, work.buffer.memory});
   }
   Sections tables = sections();
   if (device_.kind != Device::cpu) upload(tables);
@@ -241,7 +247,8 @@ void DeviceQueue::submit() {
     l.jobs = reinterpret_cast<const Job*>(jobs.data()) + first_jobs_[i];
     l.progress = progress();
     l.counters = reinterpret_cast<Counters*>(l.progress + 1);
-    l.notice = backend_->notice();
+    l.usual_norms = reinterpret_cast<double*>(usual_norms_.data());
+    l.notices = backend_->notices();
     l.report = work.report();
     l.group_steps = work.group_steps();
     l.tensor_steps = work.tensor_steps();

@@ -146,7 +146,7 @@ class DeviceQueue {
   u32 measured_columns_ = 0, swept_columns_ = 0;  ///< Of all sweeps so far.
   i64 sharded_lines_ = 0;
 
-  Buffer run_values_, table_, partials_, line_partials_, line_factors_, gathered_;
+  Buffer run_values_, table_, partials_, line_partials_, line_factors_, gathered_, usual_norms_;
   std::size_t counted_groups_ = 0;
   i64 gathered_first_ = 0, gathered_count_ = 0;
   /// The second is for operations, which must not disturb the metrics of the last step.

@@ -20,6 +20,13 @@ void add_summary(Metrics& out, const std::string& key, const Results& results, i
   out.emplace_back(key + ".norm", norm);
 }
 
+void add_update(Metrics& out, const std::string& key, const Results& results, std::size_t id) {
+  const double norm = results.tensors[id].active ? std::sqrt(results.sum(column::kUpdateSquares, id)) : 0;
+  const double weight = std::sqrt(results.sum(column::of_plane(0) + column::kSquares, id));
+  out.emplace_back(key + ".norm", norm);
+  out.emplace_back(key + ".ratio", norm == 0 ? 0 : norm / weight);
+}
+
 /// FSDP's wrappers leave their mark in names, and OLMo's keys are without it.
 std::string metric_name(std::string name, std::size_t id) {
   constexpr std::string_view kWrapper = "_fsdp_wrapped_module.";
@@ -29,7 +36,7 @@ std::string metric_name(std::string name, std::size_t id) {
 
 std::optional<std::string> take_failed_decomposition(DeviceQueues& queues, const ParameterTable& table) {
   for (DeviceQueue& queue : queues.all) {
-    volatile u64& failed = queue.backend().notice()[1];
+    volatile u64& failed = queue.backend().notices()->failed_decomposition;
     if (failed == 0) continue;
     const std::size_t id = failed - 1;
     failed = 0;
@@ -96,6 +103,7 @@ Metrics LastStep::metrics(const ParameterTable& table) const {
     if (has_lr_.size() > 1) out.emplace_back("lr/" + std::to_string(i), first.groups[i].lr);
   }
   out.emplace_back("skipped", report.skip != Skip::kNone ? 1 : 0);
+  out.emplace_back("skipped_steps", double(report.skips));
   if (step_.measured) out.emplace_back("total_grad_norm", total_norm(report));
   if (clips_) out.emplace_back("clipping_rate", clippable > 0 ? clipped / clippable : 0);
   if (scales_loss_) out.emplace_back("loss_scale", report.loss_scale);
@@ -117,6 +125,7 @@ Metrics LastStep::metrics(const ParameterTable& table) const {
       add_summary(out, (p == 0 ? "param" : rule->fields[p - 1].name) + name, own, column::of_plane(p), t.id,
                   t.elements, 1);
     }
+    add_update(out, "update" + name, own, t.id);
     if (t.adaptive) out.emplace_back("grad_norm_exp_avg" + name, own.tensors[t.id].norm_average);
     if (rule->metric_name == nullptr || !own.tensors[t.id].active) continue;
     for (int i = 0; i < rules::kMaxSums; ++i) rule_sums[rule][i] += own.sum(column::kRuleSums + i, t.id);
@@ -126,20 +135,8 @@ Metrics LastStep::metrics(const ParameterTable& table) const {
 }
 
 std::optional<std::string> LastStep::take_warning(DeviceQueues& queues, const ParameterTable& table) {
-  Notice latest = {warned_skips_};
-  for (DeviceQueue& queue : queues.all) {
-    const Notice notice = Notice::unpack(*queue.backend().notice());
-    if (notice.skips > latest.skips) latest = notice;
-  }
-  const u32 skips = latest.skips - std::exchange(warned_skips_, latest.skips);
-  if (skips == 0) return take_failed_decomposition(queues, table);
-  std::string text = "skipped " + (skips == 1 ? "a step" : std::to_string(skips) + " steps") + " (" +
-                     std::to_string(latest.skips) + " so far): ";
-  if (latest.reason == Skip::kLoss) return text + "the loss is not finite.";
-  if (latest.reason == Skip::kSpike)
-    return text + "the loss or the gradient norm is a spike by 'skip_sigma'.";
-  if (latest.parameter >= table.size()) return text + "a gradient on another rank is not finite.";
-  return text + "the gradient of " + table[latest.parameter].describe() + " is not finite.";
+  std::optional<std::string> skip = skip_warning_.take(queues, table);
+  return skip ? skip : take_failed_decomposition(queues, table);
 }
 
 }  // namespace schuss

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "step/parameter_table.h"
+#include "step/skip_warning.h"
 
 namespace schuss {
 
@@ -35,7 +36,7 @@ class LastStep {
   bool clips_ = false, scales_loss_ = false;
   std::vector<bool> has_lr_;  ///< By group.
   std::vector<Tensor> tensors_;
-  u32 warned_skips_ = 0;
+  SkipWarning skip_warning_;
 };
 
 }  // namespace schuss

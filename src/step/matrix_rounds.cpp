@@ -32,11 +32,11 @@ void undo_if_invalid(DeviceQueue& queue, std::size_t id, const matrix::View& out
                      const matrix::View& previous, const matrix::View& norm) {
   const Undo undo = {static_cast<float*>(out.data), static_cast<float*>(previous.data),
                      static_cast<float*>(norm.data), out.shape.elements(), i64(id)};
-  const Command command = {
-      .stage = Stage::kUndo,
-      .teams = ceil_div(undo.elements, Undo::kChunk),
-      .launch = {
-          .notice = queue.backend().notice(), .tensor_steps = queue.tensor_steps_on_device(), .undo = undo}};
+  const Command command = {.stage = Stage::kUndo,
+                           .teams = ceil_div(undo.elements, Undo::kChunk),
+                           .launch = {.notices = queue.backend().notices(),
+                                      .tensor_steps = queue.tensor_steps_on_device(),
+                                      .undo = undo}};
   queue.backend().run({&command, 1});
 }
 
@@ -193,7 +193,7 @@ void MatrixRounds::run_rules(const BoundParameters& round, std::span<const Couri
       step.beta2_on_device = on_device(queue, id, offsetof(Sweep::Coefficients, inner_average), {2, 1});
     }
     const bool worked = settings_of(i)->matrix->update_parameter(work.context, step, round[i]->matrix->state);
-    volatile u64& failed = queue.backend().notice()[1];
+    volatile u64& failed = queue.backend().notices()->failed_decomposition;
     if (!worked && failed == 0) failed = id + 1;
   }
 }

@@ -5,6 +5,8 @@
 namespace schuss {
 namespace {
 
+constexpr std::size_t kIdLimit = (1U << 30) - 1;
+
 std::string describe(const Shape& shape, DType dtype, Device device) {
   return std::string(name_of(dtype)) + " of shape " + shape.repr() + " on " + device.name();
 }
@@ -126,7 +128,7 @@ BoundParameters ParameterTable::select(const GroupTable& groups, const StepOutli
                                        std::span<const Parameter> parameters, std::size_t axes) {
   const auto id_of = [&](const Parameter& p) { return p.id.value_or(&p - parameters.data()); };
   for (const Parameter& p : parameters) {
-    if (id_of(p) >= Notice::kElsewhere)
+    if (id_of(p) >= kIdLimit)
       throw Error("the id " + std::to_string(id_of(p)) + " is too large. Number the parameters from 0.");
     if (id_of(p) >= size()) entries_.resize(id_of(p) + 1);
   }

@@ -85,6 +85,7 @@ Dict RunState::save(const GroupTable& groups) {
     for (i64 i = 0; i < (progress.*member).count; ++i) values.emplace_back((progress.*member).at(i));
     out[key] = std::move(values);
   }
+  if (progress.skips > 0) out["skipped_steps"] = progress.skips;
   List counters;
   for (std::size_t i = 0; i < groups.size(); ++i) {
     Dict own;
@@ -100,12 +101,14 @@ void RunState::restore(const GroupTable& groups, const Dict& saved) {
   const Value whole = saved;
   Fields fields("progress", whole);
   fields.allow_only({"updates", "attempts", "update_tokens", "attempt_tokens", "loss_scale", "clean_steps",
-                     "tolerance", "losses", "norms", "groups"});
+                     "tolerance", "losses", "norms", "skipped_steps", "groups"});
   constexpr Range kCount = {.low = 0, .high = 0x1p62};
   constexpr Range kSignedCount = {.low = -0x1p62, .high = 0x1p62};
   RunValues run = {.counters = std::vector<Counters>(groups.size())};
   Progress& progress = run.progress;
   for (const auto& [key, member] : kClock) progress.clock.*member = fields.count(key, kCount).value_or(0);
+  progress.skips = fields.count("skipped_steps", kCount)
+                       .value_or(greater<i64>(0, progress.clock.attempts - progress.clock.updates));
   const std::optional<double> scale = fields.number("loss_scale", {.low = 0x1p-126, .high = 0x1p127});
   progress.loss_scale = {
       static_cast<float>(scale.value_or(1)), fields.count("clean_steps", kSignedCount).value_or(0),
@@ -127,7 +130,7 @@ void RunState::restore(const GroupTable& groups, const Dict& saved) {
   });
 
   const std::vector<DeviceQueue*> queues = on_current_streams();
-  progress.skips = home().run_values().progress.skips;  // It only tells new warnings from old ones.
+  progress.notices = home().run_values().progress.notices;
   for (DeviceQueue* queue : queues) queue->set_run_values(run);
   scale_started_ = scale.has_value();
   attempts = progress.clock.attempts;

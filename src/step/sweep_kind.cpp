@@ -37,7 +37,7 @@ std::vector<KernelKey> SweepKind::sweeps(std::string_view operation, bool metric
   }
   if (operation != "step") return all;
   KernelKey& last = all.back();
-  last.modifiers = modifiers;
+  last.modifiers = modifiers | (metrics ? modifiers::kUpdateNorm : 0);
   if ((modifiers & modifiers::kCaution) != 0) last.grad = grad;
   if ((modifiers & modifiers::kNeedSums) == 0) return all;
   KernelKey dry = last;

@@ -113,8 +113,10 @@ TEST(Optimizer, ASkipChangesNothingAndIsReportedOnce) {
   floats(trainee.parameters[1].grad.value_or(TensorView()))[272] = NAN;
   trainee.step();
   EXPECT_EQ(differences(trainee.tensors(), before), "");
-  EXPECT_EQ(trainee.optimizer.take_warning(),
-            "skipped a step (1 so far): the gradient of parameter \"head\" is not finite.");
+  const std::string warning = trainee.optimizer.take_warning().value_or("");
+  EXPECT_TRUE(warning.starts_with(
+      "skipped a step (1 so far): at step 2, the gradient of parameter \"head\" is not finite"))
+      << warning;
   EXPECT_EQ(trainee.optimizer.take_warning(), std::nullopt);
 }
 

@@ -66,8 +66,9 @@ TEST_P(SameBits, FromEveryRuleAndFormatOnAnyNumberOfThreads) {
       EXPECT_EQ(differences(outcome, train(rule, storage, sets.front(), 1)), "")
           << Value(rule).repr() << " " << name_of(storage.dtype) << " " << storage.master;
       std::uint64_t& digest = digests[storage.has_noise() ? 1 : 0];
-      for (const auto& entry : outcome) {
-        for (const unsigned char byte : entry.second) digest = (digest ^ byte) * 0x100000001b3U;
+      for (const auto& [name, bytes] : outcome) {
+        if (name.starts_with("update/") || name == "skipped_steps") continue;  // Release 0.1.0 has neither.
+        for (const unsigned char byte : bytes) digest = (digest ^ byte) * 0x100000001b3U;
       }
     }
   }

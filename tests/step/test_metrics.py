@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import schuss
-from support import assert_same_bits, give_gradients, master_of, random_parameters, snapshot, twins_of
+from pointwise_rules import advance, every_rule
+from support import (
+    assert_same_bits,
+    give_gradients,
+    master_of,
+    parameters_of,
+    random_parameters,
+    snapshot,
+    twins_of,
+)
 
 SHAPES = [(), (17,), (3, 257), (65537,)]
 
@@ -27,6 +36,7 @@ def test_metrics_describe_the_values_before_clipping_and_update_as_float64_does(
     expected = {
         "lr": 0.01,
         "skipped": 0,
+        "skipped_steps": 0,
         "total_grad_norm": grads.norm().item(),
         "clipping_rate": 1,
         "num_zeros_in_grad": int((grads == 0).sum()),
@@ -36,7 +46,57 @@ def test_metrics_describe_the_values_before_clipping_and_update_as_float64_does(
         for moment in ("exp_avg", "exp_avg_sq"):
             expected |= summary(f"{moment}/{name}", opt.state[p][moment])
     opt.step()
-    assert opt.metrics() == pytest.approx(expected, rel=2e-7, abs=1e-9)
+    of_values = {key: value for key, value in opt.metrics().items() if not key.startswith("update/")}
+    assert of_values == pytest.approx(expected, rel=2e-7, abs=1e-9)
+
+
+def assert_update_norms(opt):
+    """Beside the difference of the masters, which is itself good only to their last places."""
+    params = parameters_of(opt)
+    for _ in range(3):
+        before = [master_of(opt, p).double() for p in params]
+        give_gradients(params)
+        advance(opt)
+        metrics = opt.metrics()
+        for number, (p, old) in enumerate(zip(params, before, strict=True)):
+            moved, size = (master_of(opt, p) - old).norm().item(), old.norm().item()
+            assert metrics[f"update/{number}.norm"] == pytest.approx(moved, rel=1e-6, abs=2**-23 * size)
+            assert metrics[f"update/{number}.ratio"] == pytest.approx(moved / size, rel=1e-6, abs=2**-23)
+    assert moved > 1e-5 * size
+
+
+@every_rule
+def test_the_update_norm_is_how_far_each_rule_moves_the_weights(rule, device):
+    assert_update_norms(rule.make(random_parameters([(17,), (3, 257)], device), metrics_every=1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"state_dtype": "int8"},
+        {"caution": True, "cautious_wd": True, "ema_decay": 0.9},
+        {"hyperball": True, "weight_decay": 0},
+        {"rule": "muon"},
+        {"rule": "shampoo"},
+    ],
+    ids=str,
+)
+def test_the_update_norm_covers_masters_modifiers_and_matrix_rules(options, device):
+    params = random_parameters([(5, 17), (40, 130)], device, torch.bfloat16)
+    assert_update_norms(
+        schuss.Optimizer(params, **{"lr": 0.01, "weight_decay": 2, **options}, metrics_every=1)
+    )
+
+
+@pytest.mark.parametrize("lr", [1e-10, 1e-30])
+def test_an_update_too_small_to_move_a_weight_is_still_measured(lr, device):
+    (p,) = random_parameters([(70000,)], device)
+    give_gradients([p])
+    opt = schuss.SGD([p], lr=lr, metrics_every=1)
+    opt.step()
+    assert opt.metrics()["update/0.norm"] == pytest.approx(
+        lr * p.grad.double().norm().item(), rel=2e-7, abs=0
+    )
 
 
 @pytest.mark.parametrize("exponent", [-140, -75, -65, -49, 0, 58, 64, 124])
@@ -89,7 +149,13 @@ def test_metrics_come_on_every_nth_step_and_never_change_the_update(device):
         watched.step()
         unwatched.step()
         assert ("grad/2.norm" in watched.metrics()) == (step % 3 == 0)
-        assert unwatched.metrics().keys() == {"lr", "skipped", "total_grad_norm", "clipping_rate"}
+        assert unwatched.metrics().keys() == {
+            "lr",
+            "skipped",
+            "skipped_steps",
+            "total_grad_norm",
+            "clipping_rate",
+        }
     assert_same_bits(snapshot(watched), snapshot(unwatched))
 
 
@@ -108,6 +174,7 @@ def test_metrics_of_empty_spoilt_and_missing_gradients(device):
     )
     assert all(math.isnan(metrics[f"grad/spoilt.{key}"]) for key in keys)
     assert metrics["param/spoilt.norm"] == pytest.approx(named["spoilt"].double().norm().item())
+    assert metrics["update/spoilt.norm"] == metrics["update/spoilt.ratio"] == 0
     assert not any("missing" in key for key in metrics)
 
 
@@ -116,4 +183,4 @@ def test_each_group_reports_its_rate(device):
     opt = schuss.SGD([{"params": [first]}, {"params": [second], "lr": 0.5}], lr=0.25)
     give_gradients([first, second])
     opt.step()
-    assert opt.metrics() == {"lr": 0.25, "lr/0": 0.25, "lr/1": 0.5, "skipped": 0}
+    assert opt.metrics() == {"lr": 0.25, "lr/0": 0.25, "lr/1": 0.5, "skipped": 0, "skipped_steps": 0}
