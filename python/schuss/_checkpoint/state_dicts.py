@@ -14,16 +14,30 @@ from schuss._step.driver import Group, StandIn, State, StepDriver
 
 # Format 2 adds checksums and whole objects to save_checkpoint's folders, and the note beside 8-bit codes.
 FORMAT_VERSION = 2
+_SKIPS = "skipped_steps"
 
 
-def write_progress(engine: _engine.Engine, groups: list[Group]) -> None:
-    """Puts optimizer-wide state into the groups, the only place where distributed checkpoints keep it."""
+def write_progress(engine: _engine.Engine, groups: list[Group]) -> dict[str, Any]:
+    """Puts optimizer-wide state into the groups, the only place where distributed checkpoints keep it.
+
+    Returns the entry for the count of skips, which lies beside the groups. torch.distributed.checkpoint fails
+    on any value that the live state dict has and the checkpoint lacks, as an older one or one from before the
+    first skip would. So the count is the key of an empty dict, in which it finds nothing to look for.
+    """
     progress = engine.progress(groups)
+    skips = progress.pop(_SKIPS, 0)
     for group, counters in zip(groups, progress.pop("groups"), strict=True):
         group.update(counters)
     groups[0].pop("progress", None)
     if progress:
         groups[0]["progress"] = progress
+    return {_SKIPS: {skips: {}}} if skips else {}
+
+
+def _saved_skips(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Without an entry, the engine works the count out from the clock."""
+    entry = saved.get(_SKIPS)
+    return {_SKIPS: next(iter(entry))} if isinstance(entry, Mapping) and entry else {}
 
 
 def stamp(saved: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +96,7 @@ def loader(
         warnings.warn(f"schuss: {' '.join(dict.fromkeys(notes))}", stacklevel=2)
 
     def install() -> list[Group]:
-        engine.restore(groups, {**clock.progress, "groups": counters})
+        engine.restore(groups, {**clock.progress, **_saved_skips(saved), "groups": counters})
         _keep_reusable(driver.state, sources)
         for load in loads:
             load.install()
