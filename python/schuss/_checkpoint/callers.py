@@ -6,7 +6,7 @@ optimizer, so the call stack is the only way to know that a rank's own part woul
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -51,11 +51,21 @@ class Caller:
 
 
 def find_caller() -> Caller:
+    for package, function, variables in _calls(_FUNCTIONS):
+        if purpose := _PURPOSES.get((package, function)):
+            return Caller(purpose, package, variables)
+    return Caller(Purpose.UNKNOWN)
+
+
+def variables_of(package: str, function: str) -> Mapping[str, Any]:
+    """Those of the innermost call of that function. Empty, if it is not running."""
+    return next((variables for own, _, variables in _calls({function}) if own == package), {})
+
+
+def _calls(functions: Container[str]) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
+    """The package, name and variables of each of these on the stack, from the innermost out."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name in _FUNCTIONS:
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if purpose := _PURPOSES.get((package, frame.f_code.co_name)):
-                return Caller(purpose, package, frame.f_locals)
+        if frame.f_code.co_name in functions:
+            yield str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_name, frame.f_locals
         frame = frame.f_back
-    return Caller(Purpose.UNKNOWN)

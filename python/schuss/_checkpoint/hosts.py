@@ -75,7 +75,7 @@ def _for_torch(
     optimizer: Optimizer, saved: dict[str, Any], options: StateDictOptions | None
 ) -> dict[str, Any]:
     if options and options.flatten_optimizer_state_dict:
-        _repeat_progress(saved)
+        repeat_progress(saved)
     if not options or not options.full_state_dict:
         unloaded.remember(saved["state"])
         return saved
@@ -84,7 +84,7 @@ def _for_torch(
     return full.with_int32_remainders(saved)
 
 
-def _repeat_progress(saved: dict[str, Any]) -> None:
+def repeat_progress(saved: dict[str, Any]) -> None:
     """A flattened checkpoint lists a group's keys under each of its parameters. Once pipeline stages are cut
     elsewhere, any of them may be in a first group, where the progress of the run is looked for.
 
