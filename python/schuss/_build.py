@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from schuss._distributed.collectives import is_process_group
 from schuss._model import Inventory, Model
-from schuss._plan import Predicates, as_recipe, plan_of
+from schuss._plan import Plan, Predicates, as_recipe, plan_of
 from schuss._recipe import Recipe
 from schuss._step.optimizer import Optimizer
 from schuss._step.recipe_groups import RecipeGroups
@@ -31,7 +31,10 @@ def build(
     """
     inventory = Inventory(model)
     ranks = {"shard": keywords["shard"]} if is_process_group(keywords.get("shard")) else {}
-    return build_as(Optimizer, inventory, as_recipe(recipe, inventory, keywords), predicates, **ranks)
+    recipe = as_recipe(recipe, inventory, keywords)
+    if recipe.to_dict().get("shard") and "shard" not in keywords and inventory.is_under_fsdp2():
+        recipe = Recipe(recipe, shard=False)  # FSDP2 shards the state already, as a config's ZeRO stage asks
+    return build_as(Optimizer, inventory, recipe, predicates, **ranks)
 
 
 def build_as(
@@ -43,6 +46,7 @@ def build_as(
 ) -> _Built:
     """For a host that needs a subclass."""
     planned = plan_of(inventory, recipe, predicates)
+    _refuse_shard_of_dtensors(planned)
     for warning in planned.warnings:
         warnings.warn(warning, stacklevel=3)
     groups = [
@@ -55,3 +59,14 @@ def build_as(
     optimizer._recipe_groups.attach(optimizer)
     _log.info("Parameter groups:\n%s", planned)
     return optimizer
+
+
+def _refuse_shard_of_dtensors(planned: Plan) -> None:
+    """The first step would, but by then a run has loaded its data and compiled its model."""
+    for group in planned.groups:
+        for name, param in zip(group.names, group.params, strict=True):
+            if group.options.get("shard") and hasattr(param, "device_mesh"):
+                raise ValueError(
+                    f"'{name}' is a DTensor, whose state is placed like itself, so 'shard' or a ZeRO stage "
+                    "cannot apply. Pass shard=False, and use fully_shard to divide it among the ranks."
+                )

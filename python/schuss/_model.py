@@ -79,6 +79,10 @@ class Inventory:
         pairs = zip(self.described, self.tensors, strict=True)
         self.described = [info._replace(attention_heads=counts.get(id(p), 0)) for info, p in pairs]
 
+    def is_under_fsdp2(self) -> bool:
+        """Whether `fully_shard` has taken the whole model, and not just some of its layers."""
+        return bool(self.modules) and all("FSDPModule" in _class_names(type(m)) for m in self.modules)
+
     def _visit(self, module: nn.Module, prefix: str, owner: tuple[str, ...], *, in_head: bool) -> None:
         kind: type = type(module)
         classes = _class_names(kind)
@@ -89,6 +93,9 @@ class Inventory:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             self.replicators.append(module)
         in_head = in_head or id(module) in self._heads
+        # peft keeps an adapter beside the layer that it wraps. That of an embedding is a table too.
+        if isinstance(adapted := module._modules.get("base_layer"), nn.Embedding):
+            owner = _class_names(type(adapted))
 
         for name, tensor in module._parameters.items():
             if tensor is not None:

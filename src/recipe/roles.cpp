@@ -33,13 +33,22 @@ bool any_named(const Names& path, const Names& names) {
   return std::ranges::any_of(path, [&](std::string_view part) { return contains(names, part); });
 }
 
+/// The path of the layer that a parameter belongs to, less the modules that peft puts below a layer.
+Names layer_of(const Names& path) {
+  static const Names of_peft{"base_layer", "modules_to_save", "original_module", "lora_A", "lora_B"};
+  return {path.begin(), std::find_first_of(path.begin(), path.end() - 1, of_peft.begin(), of_peft.end())};
+}
+
 bool is_head(const ParameterInfo& parameter, const Names& path) {
   static const Names certain{"lm_head", "output_layer", "embed_out", "unembed"};
   static const Names outside_layers{"head", "output", "ff_out"};
+  // The heads of transformers' classifiers, of which some have two layers.
+  static const Names of_tasks{"score", "classifier", "classification_head", "qa_outputs"};
   if (parameter.in_output_head || any_named(path, certain)) return true;
-  if (path.size() < 2 || !contains(outside_layers, path[path.size() - 2])) return false;
+  const Names layer = layer_of(path);
+  if (layer.empty() || !(contains(outside_layers, layer.back()) || any_named(layer, of_tasks))) return false;
   // Layers use those names too. A number at the very start is a pipeline chunk's, not a layer's.
-  return std::none_of(path.begin() + 1, path.end(), [](std::string_view part) {
+  return std::none_of(layer.begin() + 1, layer.end(), [](std::string_view part) {
     return part.find_first_not_of("0123456789") == std::string_view::npos;
   });
 }

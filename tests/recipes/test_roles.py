@@ -1,5 +1,6 @@
 """Roles are right for real models as they are, whatever wraps them."""
 
+import copy
 import re
 
 import pytest
@@ -130,6 +131,41 @@ def test_a_head_that_comes_before_its_embedding_is_still_an_embedding():
     assert roles_of(model) == {"lm_head.weight": "embedding"}
 
 
+@pytest.mark.parametrize(
+    ("kind", "auto", "lora", "outside"),
+    [
+        ("llama", "CausalLM", {"modules_to_save": ["embed_tokens", "lm_head"]}, {"embedding", "lm_head"}),
+        ("llama", "CausalLM", {"trainable_token_indices": [30, 31]}, {"embedding"}),
+        (
+            "llama",
+            "CausalLM",
+            {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+            {"embedding", "lm_head"},
+        ),
+        ("llama", "SequenceClassification", {"task_type": "SEQ_CLS"}, {"lm_head"}),
+        ("llama", "SequenceClassification", {"target_modules": ["q_proj", "score"]}, {"lm_head"}),
+        ("llama", "QuestionAnswering", {"task_type": "QUESTION_ANS"}, {"lm_head", "bias"}),
+        ("roberta", "SequenceClassification", {"task_type": "SEQ_CLS"}, {"lm_head", "bias"}),
+    ],
+)
+def test_embeddings_and_heads_that_peft_has_wrapped_stay_with_adamw(kind, auto, lora, outside):
+    peft = pytest.importorskip("peft")
+    config = transformers.AutoConfig.for_model(kind, **LLAMA)
+    base = getattr(transformers, f"AutoModelFor{auto}").from_config(config)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, **lora))
+    groups = {group.options["rule"]: group for group in schuss.plan(model, {"rule": "muon"}).groups}
+
+    hidden = [name for name, p in model.named_parameters() if p.requires_grad and ".layer" in name]
+    assert groups["muon"].names == hidden
+    assert set(groups["adamw"].roles) == outside
+
+
+def test_a_classifiers_head_is_a_head_but_a_layers_score_is_not():
+    layers = {"score": nn.Linear(4, 3, bias=False)}
+    model = nn.ModuleDict({**layers, "blocks": nn.Sequential(nn.ModuleDict(copy.deepcopy(layers)))})
+    assert roles_of(model) == {"score.weight": "lm_head", "blocks.0.score.weight": "matrix"}
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -183,6 +219,18 @@ def test_wrappers_do_not_change_the_plan(wrap):
     bare = schuss.plan(Net(), recipe)
     assert [group.names for group in bare.groups[1:]] == [["module.1.weight"], ["logits.weight"]]
     assert schuss.plan(wrap(Net()), recipe) == bare
+
+
+@pytest.mark.usefixtures("two_ranks")
+def test_a_zero_stage_is_left_to_fsdp2_or_refused_by_build():
+    config = {"optimizer": {"type": "AdamW"}, "gradient_clipping": 1.0, "zero_optimization": {"stage": 3}}
+    assert not schuss.build(sharded(Net()), config).param_groups[0]["shard"]
+
+    partly = Net()
+    fully_shard(partly.logits, mesh=init_device_mesh("cpu", (2,)))
+    for model, keywords in ((partly, {}), (sharded(Net()), {"shard": True})):
+        with pytest.raises(ValueError, match=r"weight' is a DTensor.*shard=False"):
+            schuss.build(model, config, **keywords)
 
 
 @pytest.mark.usefixtures("two_ranks")
