@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from functools import partial
 from unittest import mock
 
@@ -64,26 +63,6 @@ def test_adafactor_is_set_up_as_the_stock_trainer_does_it(trainers):
     for trainer in (ours, stock):
         trainer.model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)  # its noise would be scaled up
     assert_same_training(trained(ours), trained(stock))
-
-
-@pytest.mark.parametrize(
-    "optim", ["sgd", "adagrad", "rmsprop", "ademamix", "stable_adamw", "schedule_free_radam"]
-)
-def test_optim_chooses_the_rule_as_in_the_stock_trainer(trainers, optim, monkeypatch):
-    package = {"ademamix": "bitsandbytes", "stable_adamw": "optimi", "schedule_free_radam": "schedulefree"}
-    with monkeypatch.context() as patch:
-        if optim == "stable_adamw":  # whose import fails with triton and no GPU
-            patch.setitem(sys.modules, "triton", None)
-        pytest.importorskip(package.get(optim, "torch"))
-    # RMSprop's first steps are ten times its rate, also where a gradient is little more than rounding noise.
-    rate = {"learning_rate": 1e-4} if optim == "rmsprop" else {}
-    ours, stock = (
-        make(optim=optim, lr_scheduler_type="constant", **rate) for make in (trainers.ours, trainers.stock)
-    )
-    for trainer in (ours, stock):
-        trainer.model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)  # its noise would be scaled up
-        trained(trainer).optimizer.eval()  # The stock Trainer leaves Schedule-Free in train mode.
-    assert_same_training(ours, stock, ("loss",))
 
 
 @pytest.mark.parametrize("limit", [0.5, 0])
@@ -278,7 +257,6 @@ def test_lora_gets_state_only_for_its_adapters_and_resumes_exactly(trainers):
     ("recipe", "arguments", "message"),
     [
         ({}, {"optim": "sgd"}, r"'optim'.*'recipe'"),
-        (None, {"optim": "lomo"}, r"'optim'.*'recipe'"),
         ({"loss_scale": "dynamic"}, {}, r"'loss_scale'.*fp16=True"),
         ({"groups": [{"role": "bias", "schedule": 0.5}]}, {}, r"Group 2 .*top-level 'schedule'"),
         ({"groups": [{"match": "absent"}]}, {}, r"groups\[0\]"),

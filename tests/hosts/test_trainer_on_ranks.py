@@ -47,7 +47,7 @@ def _under_fsdp2_it_trains_as_under_ddp_and_resumes(trainers):
         return trainers.ours(recipe, model, eval_strategy="steps", eval_steps=3, **arguments)
 
     cases = {
-        "FULL_STATE_DICT": {"schedule": {"name": "cosine"}},
+        "FULL_STATE_DICT": {"schedule": {"name": "cosine"}, "shard": True},  # which FSDP2 takes over
         "SHARDED_STATE_DICT": {"rule": "adamwschedulefree"},
     }
     for saving, recipe in cases.items():

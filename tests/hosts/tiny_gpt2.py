@@ -1,4 +1,4 @@
-"""A GPT-2 of a few thousand weights, its data, and Trainers for it."""
+"""A GPT-2 and a Llama of a few thousand weights, their data, and Trainers for them."""
 
 import os
 
@@ -26,6 +26,13 @@ def gpt2(**config):
     return transformers.GPT2LMHeadModel(
         transformers.GPT2Config(**sizes, **config, bos_token_id=0, eos_token_id=0)
     )
+
+
+def llama(**config):
+    """Its layers are nn.Linear, as GaLore needs, and it has no bias whose gradient is only rounding noise."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | config, num_hidden_layers=1))
 
 
 def examples(rows):

@@ -64,7 +64,8 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
             recipe["lr"] = lr
     else:
         config.check_typos()
-        config.fail("optimizer", "is missing. Pass the program's own optimizer as keywords: rule, lr, ...")
+        why = "is missing. Pass the program's own optimizer as keywords: rule, lr, ..."
+        config.fail("optimizer", why, missing_key="rule")
     if "scheduler" in config:
         scheduler = config.section("scheduler")
         if fallback := recipe.get("fallback"):
@@ -98,7 +99,7 @@ def _filled(document: Mapping[str, Any], context: Context) -> Section:
             still_open[".".join(keys)] = keyword
     if still_open:
         keywords = ", ".join(dict.fromkeys(still_open.values()))
-        missing_key = "total_steps" if "total_steps" in still_open.values() else None
+        missing_key = "total_steps" if "total_steps" in still_open.values() else min(still_open.values())
         raise config_error(
             f'These are "auto": {", ".join(still_open)}. Pass the keywords {keywords}.', missing_key
         )

@@ -87,7 +87,8 @@ def optim_options(
 
     if rule.startswith("galore"):
         options |= _galore(rule, arguments, extra, context)
-        options["groups"] = split(options, projected or _projected(arguments), context)
+        entries = split(options, projected or _projected(arguments), context)
+        options["groups"] = [entry | {"require": "any"} for entry in entries]
     else:
         options |= _storage(name, extra, context)
         if "optim_target_modules" in arguments:
@@ -162,4 +163,4 @@ def _projected(arguments: Section) -> Options:
             arguments.fail(key, f"has {target!r}. {why} List the layers one by one.")
         glob = re.sub(r"\\\.|\.\*?", lambda found: {r"\.": ".", ".*": "*", ".": "?"}[found[0]], target)
         globs.append(f"{glob}.weight" if is_lone or set(target) & set("*\\") else f"*{target}*.weight")
-    return {"module": "Linear", "match": globs, "require": "any"}
+    return {"module": "Linear", "match": globs}

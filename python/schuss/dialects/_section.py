@@ -86,8 +86,8 @@ class Section:
         keys = self.keys if key is None else (*self.keys, key)
         return "".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in keys).lstrip(".")
 
-    def fail(self, key: str | int | None, why: str) -> NoReturn:
-        raise ValueError(f"'{self.name(key)}' {why}")
+    def fail(self, key: str | int | None, why: str, missing_key: str | None = None) -> NoReturn:
+        raise config_error(f"'{self.name(key)}' {why}", missing_key)
 
     def __contains__(self, key: str | int) -> bool:
         return self.get(key) is not None
