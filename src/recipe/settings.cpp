@@ -80,6 +80,24 @@ Value read_fixed_fields(const Value& value, const NamedRule& rule) {
   return keys;
 }
 
+/// For an option that is true, false or one of `modes`, each of which turns it on too.
+bool read_flag_or_mode(OptionReader& option, std::string_view key, const Names& modes) {
+  const Value* given = option.find(key);
+  const auto* text = given != nullptr ? given->get_if<std::string>() : nullptr;
+  bool on = false;
+  if (modes.empty() || text == nullptr) {
+    option.flag(key, on);
+    return on;
+  }
+  const Names words = Names{"false", "true"} + modes;
+  option.custom(key, [&](const Value& value) -> Value {
+    const int choice = read_choice(key, value, words);
+    on = choice > 0;
+    return choice < 2 ? Value(on) : Value(std::string(words[choice]));
+  });
+  return on;
+}
+
 void read_matrix_rule(OptionReader& option, Settings& s) {
   s.matrix = s.rule->matrix->make(option);
   s.record.options.set(s.matrix->sweeps);
@@ -135,15 +153,16 @@ void describe_engine(OptionReader& option, Settings& s) {
   SharedSettings().describe(option);
   option.custom(
       "fixed_fields", [&](const Value& value) { return read_fixed_fields(value, *s.named); }, List());
-  const auto is_on = [&](const char* key) {
-    bool on = false;
-    option.flag(key, on);
+  const auto is_on = [&](const char* key, const Names& modes = {}) {
+    const bool on = read_flag_or_mode(option, key, modes);
     if (on) s.host_option = key;
     return on;
   };
-  for (const char* key : {"main_grad", "offload", "in_backward"}) is_on(key);
+  is_on("main_grad");
+  is_on("offload", {"overlap"});
+  is_on("in_backward");
   const bool shard = is_on("shard");
-  if (is_on("reduce_grads") && !shard && option.find("shard") != nullptr) {
+  if (is_on("reduce_grads", {"overlap", "overlap_and_free"}) && !shard && option.find("shard") != nullptr) {
     throw Error("'reduce_grads' sends each gradient to the rank that updates it. Set 'shard' to true.");
   }
   describe_modifiers(option, s);
@@ -322,7 +341,7 @@ Options checked_options(const Options& options) {
   for (const auto& entry : options) {
     if (const Value* value = values.find(entry.first)) checked[entry.first] = *value;
   }
-  if (values.at("reduce_grads") == Value(true)) checked["shard"] = true;
+  if (values.at("reduce_grads") != Value(false)) checked["shard"] = true;
   return checked;
 }
 
