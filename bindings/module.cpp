@@ -8,6 +8,7 @@ NB_MODULE(_engine, module) {
   schuss::python::bind_convert(module);
   schuss::python::bind_engine(module);
   schuss::python::bind_interrupts(module);
+  schuss::python::bind_memory(module);
   schuss::python::bind_recipe(module);
   schuss::python::bind_traffic(module);
 }

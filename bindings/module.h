@@ -10,6 +10,7 @@ namespace schuss::python {
 void bind_convert(nanobind::module_& module);
 void bind_engine(nanobind::module_& module);
 void bind_interrupts(nanobind::module_& module);
+void bind_memory(nanobind::module_& module);
 void bind_recipe(nanobind::module_& module);
 void bind_traffic(nanobind::module_& module);
 

@@ -56,6 +56,13 @@ def is_matrix_rule(group: dict[str, Any], rule: str, /) -> bool: ...
 def matrix_work(
     group: dict[str, Any], rule: str, shape: Sequence[int], name: str = "a parameter"
 ) -> float: ...
+def matrix_working_bytes(
+    groups: list[dict[str, Any]],
+    matrices: Sequence[tuple[int, Sequence[int], Sequence[int], int]],
+    ranks: int,
+    on_gpu: bool,
+    /,
+) -> list[int]: ...
 def state_specs(
     group: dict[str, Any],
     rule: str,

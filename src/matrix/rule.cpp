@@ -83,15 +83,20 @@ double Rule::decay_factor_of(const Shape& parameter) const {
   return factors.empty() ? 1 : *factors.begin();
 }
 
-WorkingMemory Rule::prepare(MatrixContext& context, const Shape& parameter) const {
+WorkingMemory Rule::memory_of(const MatrixContext& context, const Shape& parameter) const {
   // On the CPU, torch casts a result through a temporary.
   WorkingMemory all = {.host = context.device().kind == Device::cpu ? parameter.elements() : 0};
   for (const MatrixStack& part : parts(shape_only(parameter))) {
     const auto [batch, update, host] = memory(context, matrix_shape(part));
     all = {all.batch + part.count() * batch, greater(all.update, update), greater(all.host, host)};
-    if (!inner.empty()) context.prepare_pointwise(inner, inner_shape(matrix_shape(part)));
   }
   return all;
+}
+
+void Rule::prepare(MatrixContext& context, const Shape& parameter) const {
+  if (inner.empty()) return;
+  for (const MatrixStack& part : parts(shape_only(parameter)))
+    context.prepare_pointwise(inner, inner_shape(matrix_shape(part)));
 }
 
 bool Rule::update_parameter(MatrixContext& context, const MatrixStep& parameter,

@@ -50,8 +50,10 @@ class Rule {
   [[nodiscard]] double decay_factor_of(const Shape& parameter) const;
   [[nodiscard]] std::vector<MatrixStack> parts(const View& parameter) const { return cuts_.parts(parameter); }
 
-  /// Does what could fail ahead of a parameter's step, and says how much memory that step needs.
-  [[nodiscard]] WorkingMemory prepare(MatrixContext& context, const Shape& parameter) const;
+  /// How much memory a parameter's step needs.
+  [[nodiscard]] WorkingMemory memory_of(const MatrixContext& context, const Shape& parameter) const;
+  /// Does what could fail ahead of that step.
+  void prepare(MatrixContext& context, const Shape& parameter) const;
   /// Works on the matrices of several parameters at once, before `update` is called for any.
   virtual void update_batch(MatrixContext& /*context*/, std::span<const MatrixStack> /*parts*/) const {}
   /// Calls `update` for each matrix of a parameter. `state` is in the order of `state_of`. Returns whether

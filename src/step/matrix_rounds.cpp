@@ -3,24 +3,12 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "matrix/rounds.h"
+
 namespace schuss {
 namespace {
 
 using Sweep = rules::Matrix<false>;
-
-/// What an owner takes on at a time. On one CPU, little enough to stay in the cache from sweep to sweep.
-i64 batch_elements(Device device, const Courier* courier) {
-  return device.kind == Device::cpu && courier == nullptr ? 4 << 20 : 64 << 20;
-}
-
-i64 aligned(const Shape& shape) {
-  return matrix::MatrixContext::kAlignment * ceil_div(shape.elements(), matrix::MatrixContext::kAlignment);
-}
-
-/// The fp32 copy of this rank's part, and on the owner of a sharded matrix that of the whole.
-i64 copy_floats(const BoundMatrix& matrix) {
-  return aligned(matrix.local) + (matrix.owned && matrix.local != matrix.whole ? aligned(matrix.whole) : 0);
-}
 
 /// The floats at this offset in a tensor's Sweep::Coefficients.
 TensorView on_device(DeviceQueue& queue, std::size_t id, std::size_t offset, const Shape& shape) {
@@ -40,40 +28,9 @@ void undo_if_invalid(DeviceQueue& queue, std::size_t id, const matrix::View& out
   queue.backend().run({&command, 1});
 }
 
-/// Every rank of a courier comes to the same rounds, since they follow from whole shapes and owners alone.
-std::vector<BoundParameters> rounds_of(BoundParameters matrices) {
-  std::vector<BoundParameters> rounds;
-  while (!matrices.empty()) {
-    const DeviceQueue* queue = matrices[0]->kernels->queue;
-    const Courier* courier = matrices[0]->matrix->courier;
-    const auto others = std::stable_partition(matrices.begin(), matrices.end(), [&](const BoundParameter* p) {
-      return p->kernels->queue == queue && p->matrix->courier == courier;
-    });
-    // By size, so that equal shapes meet, and so that owners have about as much to do in each round.
-    std::stable_sort(matrices.begin(), others, [](const BoundParameter* a, const BoundParameter* b) {
-      return a->matrix->whole.elements() > b->matrix->whole.elements();
-    });
-    struct Load {
-      std::size_t round;
-      i64 elements;
-    };
-    const i64 limit = batch_elements(queue->device(), courier);
-    const std::size_t first = rounds.size();
-    std::map<int, Load> by_owner;
-    for (BoundParameter* p : std::span(matrices.begin(), others)) {
-      const BoundMatrix& matrix = *p->matrix;
-      // Where ranks have copies and not shards, each holds what all the owners work on.
-      const i64 copies = courier != nullptr && !matrix.sharded ? courier->size() : 1;
-      const i64 elements = matrix.whole.elements() * copies;
-      Load& load = by_owner.try_emplace(matrix.owner, Load{first, 0}).first->second;
-      if (load.elements > 0 && load.elements + elements > limit) load = {load.round + 1, 0};
-      load.elements += elements;
-      rounds.resize(std::max(rounds.size(), load.round + 1));
-      rounds[load.round].push_back(p);
-    }
-    matrices.erase(matrices.begin(), others);
-  }
-  return rounds;
+matrix::RoundMember member_of(const BoundMatrix& matrix, const Settings& settings) {
+  const i64 copies = matrix.courier != nullptr && !matrix.sharded ? matrix.courier->size() : 1;
+  return {settings.matrix.get(), matrix.local, matrix.whole, matrix.owner, matrix.owned, copies};
 }
 
 }  // namespace
@@ -84,39 +41,39 @@ void MatrixRounds::begin(BoundParameters matrices, const StepInputs& inputs) {
     work.steps.clear();
     work.left = 0;
   }
-  std::map<DeviceQueue*, std::pair<i64, i64>> floats;  // Of the block, and of what the host allocates itself.
+  std::map<DeviceQueue*, matrix::RoundMemory> floats;
   std::size_t number = 0;
-  for (const BoundParameters& round : rounds_of(std::move(matrices))) {
-    DeviceQueue* queue = round[0]->kernels->queue;
+  while (!matrices.empty()) {
+    DeviceQueue* queue = matrices[0]->kernels->queue;
+    const Courier* courier = matrices[0]->matrix->courier;
+    const auto others = std::stable_partition(matrices.begin(), matrices.end(), [&](const BoundParameter* p) {
+      return p->kernels->queue == queue && p->matrix->courier == courier;
+    });
+    std::vector<matrix::RoundMember> members;
+    for (const BoundParameter* p : std::span(matrices.begin(), others))
+      members.push_back(member_of(*p->matrix, groups_[p->record.group]));
     Work& work = work_.try_emplace(queue, allocator_).first->second;
     work.context.use(*inputs.algebra, queue->device(), inputs.threads);
-    work.left += round.size();
-    auto& [block, host] = floats[queue];
+    work.left += members.size();
     std::pair<const matrix::Rule*, Shape> prepared = {};
-    matrix::WorkingMemory one;
-    i64 copies = 0;
-    i64 batch = 0;
-    i64 update = 0;
-    for (BoundParameter* p : round) {
-      p->matrix->round = number;
-      copies += copy_floats(*p->matrix);
-      if (!p->matrix->owned) continue;
-      const std::pair kind(groups_[p->record.group].matrix.get(), p->matrix->whole);
-      if (std::exchange(prepared, kind) != kind) one = kind.first->prepare(work.context, kind.second);
-      batch += one.batch;
-      update = greater(update, one.update);
-      host = greater(host, one.host);
+    for (const matrix::Round& round : matrix::rounds_of(members, queue->device(), courier != nullptr)) {
+      for (const std::size_t i : round) {
+        matrices[i]->matrix->round = number;
+        const std::pair kind(members[i].rule, members[i].whole);
+        if (members[i].owned && std::exchange(prepared, kind) != kind)
+          kind.first->prepare(work.context, kind.second);
+      }
+      floats[queue].make_room(work.context, members, round, courier != nullptr);
+      ++number;
     }
-    block = greater(block, copies + greater(batch, update));
-    if (round[0]->matrix->courier != nullptr) host = greater(host, 2 * copies);  // To send and to receive.
-    ++number;
+    matrices.erase(matrices.begin(), others);
   }
   for (const auto& [queue, needed] : floats) {
     Work& work = work_.at(queue);
-    const std::shared_ptr<void> block = work.context.reserve(needed.first);
+    const std::shared_ptr<void> block = work.context.reserve(needed.block);
     if (queue->backend().capturing()) work.captured.push_back(block);
     // This is freed at once, and so is there for the host to take.
-    if (needed.second > 0) allocator_.scratch(4 * needed.second, queue->device());
+    if (needed.host > 0) allocator_.scratch(4 * needed.host, queue->device());
   }
 }
 
@@ -134,10 +91,13 @@ void MatrixRounds::update_round(const BoundParameters& round, const RunSweeps& r
   DeviceQueue& queue = *round[0]->kernels->queue;
   Courier* courier = round[0]->matrix->courier;
   i64 end = 0;
-  for (const BoundParameter* p : round) end += copy_floats(*p->matrix);
+  for (const BoundParameter* p : round)
+    end += matrix::copy_floats(p->matrix->local, p->matrix->whole, p->matrix->owned);
   matrix::MatrixContext& context = work_.at(&queue).context;
   const matrix::View copies = context.make({end});
-  const auto take = [&](const Shape& shape) { return copies.as(shape, end -= aligned(shape)).tensor(); };
+  const auto take = [&](const Shape& shape) {
+    return copies.as(shape, end -= matrix::aligned_floats(shape)).tensor();
+  };
 
   std::vector<Courier::Parcel> parcels;
   for (const BoundParameter* p : round) {
