@@ -58,7 +58,7 @@ nb::tuple make_plan(const Recipe& recipe, const nb::list& described, const Predi
     nb::list roles;
     for (const std::size_t member : group.members) roles.append(name_of(result.roles[member]));
     groups.append(nb::make_tuple(group.members, roles, group.entries, to_python(options), group.elements,
-                                 group.state_bytes));
+                                 group.state_bytes, group.reasons));
   }
   nb::dict left_out;
   for (const auto& [parameter, reason] : result.left_out)

@@ -47,6 +47,8 @@ struct PlannedGroup {
   std::vector<std::size_t> entries;  ///< Positions in the recipe's "groups" that selected them.
   std::int64_t elements = 0;
   std::int64_t state_bytes = 0;
+  /// For each member, a sentence on why it has its role, and one on why it has its rule.
+  std::vector<std::string> reasons = {};
 };
 
 struct Plan {

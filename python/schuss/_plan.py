@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
 
@@ -13,7 +13,12 @@ from schuss import _engine
 from schuss._distributed.collectives import is_process_group
 from schuss._model import Inventory, Model
 from schuss._recipe import Recipe
+from schuss._text import table
 from schuss.dialects import RecipeSource, load_recipe
+
+if TYPE_CHECKING:
+    from schuss._memory.footprint import Group
+    from schuss._memory.report import Memory
 
 Predicates: TypeAlias = Mapping[str, Callable[[str, Tensor], bool]]
 
@@ -29,6 +34,7 @@ class PlannedGroup:
     elements: int
     state_bytes: int
     params: list[Tensor] = field(repr=False, compare=False)
+    reasons: list[str] = field(repr=False, compare=False)
 
     def value_at(self, key: str, n: int, tokens_per_step: int | None = None) -> float | None:
         """The scheduled option `key` after `n` updates, or None if the group does not set it."""
@@ -47,6 +53,7 @@ class Plan:
     groups: list[PlannedGroup]
     left_out: dict[str, str]
     warnings: list[str]
+    _source: tuple[Inventory, Recipe, Predicates | None] = field(repr=False, compare=False)
 
     @property
     def state_bytes(self) -> int:
@@ -54,13 +61,30 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         groups = [{k: v for k, v in vars(group).items() if k != "params"} for group in self.groups]
-        return {**vars(self), "groups": groups, "state_bytes": self.state_bytes}
+        shown = {"left_out": self.left_out, "warnings": self.warnings, "state_bytes": self.state_bytes}
+        return {"groups": groups, **shown}
+
+    def memory(self, world_size: int = 1, *, fsdp: bool = False, device: str = "cuda") -> Memory:
+        """The fullest rank's peak without activations, beside torch's AdamW and each other storage choice.
+
+        With `fsdp`, FSDP2 shards the model; otherwise each rank has it all. `device` is "cuda" or "cpu".
+        """
+        from schuss._memory.report import report
+        from schuss._memory.tensors import weights_of
+
+        inventory, recipe, predicates = self._source
+        weights = {weight.name: weight for weight in weights_of(inventory)}
+
+        def replan(keywords: Mapping[str, Any]) -> list[Group]:
+            planned = plan_of(inventory, Recipe(recipe, **keywords), predicates) if keywords else self
+            return [(group.options, [weights[name] for name in group.names]) for group in planned.groups]
+
+        return report(list(weights.values()), replan, world_size, fsdp, device)
 
     def __str__(self) -> str:
         rows = [["group", "rule", "lr", "decay", "tensors", "elements", "state bytes", "entries", "members"]]
         rows += [[str(position), *_cells(group)] for position, group in enumerate(self.groups)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = table(rows)
         lines.append(f"State: {self.state_bytes:,} bytes")
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.left_out.items():
@@ -143,7 +167,8 @@ def plan_of(inventory: Inventory, recipe: Recipe, predicates: Predicates | None)
             elements,
             state,
             [tensors[i] for i in members],
+            reasons,
         )
-        for members, roles, entries, options, elements, state in found
+        for members, roles, entries, options, elements, state, reasons in found
     ]
-    return Plan(groups, left_out, warnings)
+    return Plan(groups, left_out, warnings, (inventory, recipe, predicates))

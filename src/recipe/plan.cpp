@@ -210,6 +210,21 @@ void split_experts(std::vector<PlannedGroup>& groups, Parameters parameters, std
   groups.insert(groups.end(), added.begin(), added.end());
 }
 
+/// A clause, to follow "because".
+std::string why_rule(const PlannedGroup& group, Role role, const CheckedRecipe& recipe) {
+  const Entry* last = nullptr;
+  for (const std::size_t position : group.entries) {
+    if (recipe.entries[position].options.find("rule") != nullptr) last = &recipe.entries[position];
+  }
+  if (last != nullptr) return "the recipe's " + last->name + " selects the tensor and names that rule";
+  if (!recipe.fallback) return "that is the recipe's rule";
+  const std::string& top = rule_of(recipe.options);
+  if (rule_of(group.options) == top) return "the recipe gives it to the matrices of hidden layers";
+  return "that is the fallback, and " + top +
+         (role == Role::matrix || role == Role::expert ? " finds no layer's matrix in a tensor of this shape"
+                                                       : " is only for the roles matrix and expert");
+}
+
 void measure(PlannedGroup& group, Parameters parameters) {
   // A model has few distinct shapes, however many tensors it has.
   std::map<std::pair<DType, std::vector<std::int64_t>>, std::int64_t> bytes_by_kind;
@@ -231,7 +246,9 @@ void measure(PlannedGroup& group, Parameters parameters) {
 
 Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predicates) {
   const CheckedRecipe& checked = recipe.checked();
-  Plan result{.roles = roles_of(parameters)};
+  const std::vector<FoundRole> roles = roles_of(parameters);
+  Plan result;
+  for (const FoundRole& found : roles) result.roles.push_back(found.role);
   Selection selection(checked, parameters, predicates);
 
   std::vector<PlannedGroup> groups;
@@ -294,6 +311,12 @@ Plan plan(const Recipe& recipe, Parameters parameters, const Predicates& predica
   if (checked.expert_cap > 0) split_experts(result.groups, parameters, checked.expert_cap);
   for (PlannedGroup& group : result.groups) {
     in_context(group, checked, parameters, [&] { measure(group, parameters); });
+    for (const std::size_t member : group.members) {
+      const auto& [role, reason] = roles[member];
+      group.reasons.push_back("The role is " + std::string(name_of(role)) + ", because " + reason +
+                              ". The rule is " + rule_of(group.options) + ", because " +
+                              why_rule(group, role, checked) + ".");
+    }
   }
   return result;
 }

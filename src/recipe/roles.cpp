@@ -29,8 +29,14 @@ bool is_embedding(const ParameterInfo& parameter) {
          class_ends_with(parameter, "EmbeddingBag");
 }
 
-bool any_named(const Names& path, const Names& names) {
-  return std::ranges::any_of(path, [&](std::string_view part) { return contains(names, part); });
+std::optional<std::string> lies_under(const Names& path, const Names& names) {
+  const auto part = std::ranges::find_first_of(path, names);
+  if (part == path.end()) return std::nullopt;
+  return "its name has the part '" + std::string(*part) + "'";
+}
+
+std::string owned_by(const ParameterInfo& parameter, const std::string& kind) {
+  return "its module, of the class " + parameter.module_classes[0] + ", is " + kind;
 }
 
 /// The path of the layer that a parameter belongs to, less the modules that peft puts below a layer.
@@ -39,23 +45,29 @@ Names layer_of(const Names& path) {
   return {path.begin(), std::find_first_of(path.begin(), path.end() - 1, of_peft.begin(), of_peft.end())};
 }
 
-bool is_head(const ParameterInfo& parameter, const Names& path) {
+std::optional<std::string> why_head(const ParameterInfo& parameter, const Names& path) {
   static const Names certain{"lm_head", "output_layer", "embed_out", "unembed"};
   static const Names outside_layers{"head", "output", "ff_out"};
   // The heads of transformers' classifiers, of which some have two layers.
   static const Names of_tasks{"score", "classifier", "classification_head", "qa_outputs"};
-  if (parameter.in_output_head || any_named(path, certain)) return true;
+  if (parameter.in_output_head) return "the model names its module as the output embedding";
+  if (auto reason = lies_under(path, certain)) return reason;
   const Names layer = layer_of(path);
-  if (layer.empty() || !(contains(outside_layers, layer.back()) || any_named(layer, of_tasks))) return false;
+  if (layer.empty()) return std::nullopt;
   // Layers use those names too. A number at the very start is a pipeline chunk's, not a layer's.
-  return std::none_of(layer.begin() + 1, layer.end(), [](std::string_view part) {
+  const bool is_numbered = std::any_of(layer.begin() + 1, layer.end(), [](std::string_view part) {
     return part.find_first_not_of("0123456789") == std::string_view::npos;
   });
+  if (is_numbered) return std::nullopt;
+  if (!contains(outside_layers, layer.back())) return lies_under(layer, of_tasks);
+  return "its module is named '" + std::string(layer.back()) + "' and is in no numbered layer";
 }
 
-bool is_expert(const ParameterInfo& parameter, const Names& path) {
+std::optional<std::string> why_expert(const ParameterInfo& parameter, const Names& path) {
   static const Names names{"experts", "local_experts", "deepspeed_experts", "expert_weights"};
-  return parameter.expert_group || any_named(path, names) || class_ends_with(parameter, "Experts");
+  if (parameter.expert_group) return "it is marked with allreduce = False";
+  if (class_ends_with(parameter, "Experts")) return owned_by(parameter, "a set of experts");
+  return lies_under(path, names);
 }
 
 bool has_any(std::string_view text, const Names& pieces) {
@@ -63,15 +75,17 @@ bool has_any(std::string_view text, const Names& pieces) {
   return std::ranges::any_of(pieces, [&](std::string_view piece) { return lower.find(piece) != lower.npos; });
 }
 
-Role role_of(const ParameterInfo& parameter) {
-  if (parameter.role) return *parameter.role;
+FoundRole role_of(const ParameterInfo& parameter) {
+  if (parameter.role) return {*parameter.role, "the trainer states it"};
   const Names path = components(parameter.name);
-  if (path.back().ends_with("bias") || path.back().starts_with("bias_")) return Role::bias;
-  if (is_norm(parameter)) return Role::norm;
-  if (is_embedding(parameter)) return Role::embedding;
-  if (parameter.shape.size() < 2) return Role::vector;
-  if (is_head(parameter, path)) return Role::lm_head;
-  return is_expert(parameter, path) ? Role::expert : Role::matrix;
+  if (path.back().ends_with("bias")) return {Role::bias, "its name ends in 'bias'"};
+  if (path.back().starts_with("bias_")) return {Role::bias, "its name starts with 'bias_'"};
+  if (is_norm(parameter)) return {Role::norm, owned_by(parameter, "a normalisation layer")};
+  if (is_embedding(parameter)) return {Role::embedding, owned_by(parameter, "an embedding")};
+  if (parameter.shape.size() < 2) return {Role::vector, "it has fewer than two dimensions"};
+  if (const auto reason = why_head(parameter, path)) return {Role::lm_head, *reason};
+  if (const auto reason = why_expert(parameter, path)) return {Role::expert, *reason};
+  return {Role::matrix, "it has two or more dimensions and fits no other role"};
 }
 
 }  // namespace
@@ -83,17 +97,18 @@ const Names& role_names() {
 
 std::string_view name_of(Role role) { return role_names()[static_cast<std::size_t>(role)]; }
 
-std::vector<Role> roles_of(std::span<const ParameterInfo> parameters) {
-  std::vector<Role> roles;
+std::vector<FoundRole> roles_of(std::span<const ParameterInfo> parameters) {
+  std::vector<FoundRole> roles;
   roles.reserve(parameters.size());
   for (const ParameterInfo& parameter : parameters) {
-    const Role role = role_of(parameter);
+    FoundRole found = role_of(parameter);
     if (parameter.tied_to && *parameter.tied_to >= roles.size()) {
       throw Error("'" + parameter.name + "' is tied to a later parameter. Give the position of the first.");
     }
     // A head may be registered before the embedding that it shares.
-    if (parameter.tied_to && role == Role::embedding) roles[*parameter.tied_to] = role;
-    roles.push_back(role);
+    if (parameter.tied_to && found.role == Role::embedding && roles[*parameter.tied_to].role != found.role)
+      roles[*parameter.tied_to] = {found.role, "it is tied to the embedding '" + parameter.name + "'"};
+    roles.push_back(std::move(found));
   }
   return roles;
 }

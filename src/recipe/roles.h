@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "options/fields.h"
@@ -12,7 +13,11 @@ namespace schuss {
 /// In the order of Role.
 const Names& role_names();
 
-std::vector<Role> roles_of(std::span<const ParameterInfo> parameters);
+struct FoundRole {
+  Role role;
+  std::string reason;  ///< A clause about the tensor, to follow "because".
+};
+std::vector<FoundRole> roles_of(std::span<const ParameterInfo> parameters);
 
 /// The parts of a name between its dots.
 Names components(std::string_view name);

@@ -1,6 +1,7 @@
 """`schuss convert` and `schuss plan`."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -72,6 +73,23 @@ def test_a_70b_model_is_planned_without_weights(llama_70b):
     assert sorted(group["elements"] for group in plan["groups"]) == [undecayed, elements - undecayed]
     # Two fp32 moments and 16 more bits of each bf16 weight, and a step count for each tensor.
     assert plan["state_bytes"] == pytest.approx(10 * elements, rel=1e-6)
+
+
+def test_plan_gives_the_memory_of_one_rank_beside_torchs(llama_70b):
+    words = ("plan", SAMPLES["olmo"], "--model", llama_70b, "--world-size", 64, "--fsdp")
+    memory = json.loads(run(*words, "--json").stdout)["memory"]
+    share = 68_976_648_192 / 64
+    per_element = {"weights": 2, "gradients": 2, "masters": 2, "state": 8}
+    assert {key: memory["schuss"][key] / share for key in per_element} == pytest.approx(per_element, rel=1e-5)
+    assert [peer["state"] / share for peer in memory["torch_adamw"].values()] == [8, 4]
+    saved = {choice["name"]: choice["saves"] / share for choice in memory["choices"]}
+    assert [saved["master=stochastic"], saved["state_dtype=int8"]] == pytest.approx(
+        [2, 6 - 8 / 256], rel=1e-3
+    )
+    text = run(*words).stdout
+    assert re.search(r"\noptimizer state +8\.622 +8\.622 +4\.311\n", text)
+    assert "because its module, of the class LlamaRMSNorm," in text
+    assert "  model.layers.*.input_layernorm.weight (80)\n" in text
 
 
 def test_plan_prints_its_groups_and_draws_the_schedules(tmp_path):

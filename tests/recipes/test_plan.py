@@ -195,3 +195,26 @@ def test_what_cannot_be_planned_is_refused_with_the_fix(net):
 def test_the_named_parameters_of_a_wrapped_model_have_their_bare_names(net):
     wrapped = nn.ModuleDict({"module": nn.ModuleDict({"_orig_mod": net})})
     assert planned(wrapped.named_parameters(), {"match": "head.*"}).groups[1].names == [H]
+
+
+def test_each_tensor_is_told_why_it_has_its_role_and_its_rule(net):
+    net.experts = nn.ModuleList([nn.Linear(4, 4, bias=False)])
+    net.positions = nn.Parameter(torch.zeros(1, 9, 4))
+    net.gate = nn.Parameter(torch.zeros(4))
+    plan = planned(net, {"match": NW, "rule": "sgd"}, rule="muon")
+    reasons = {
+        name: why for group in plan.groups for name, why in zip(group.names, group.reasons, strict=True)
+    }
+    expected = {
+        E: "role is embedding, .* class Embedding.* rule is adamw, .* fallback, and muon is only for",
+        NW: r"role is norm, .* class LayerNorm.* rule is sgd, .* groups\[0\]",
+        NB: "role is bias, because its name ends in 'bias'",
+        FW: "role is matrix, .* rule is muon, .* matrices of hidden layers",
+        H: "role is lm_head, because its module is named 'head'",
+        "experts.0.weight": "role is expert, because its name has the part 'experts'.* rule is muon",
+        "positions": "role is matrix, .* rule is adamw, .* this shape",
+        "gate": "role is vector, because it has fewer than two dimensions",
+    }
+    for name, pattern in expected.items():
+        assert re.search(pattern, reasons[name]), name
+    assert planned(net).groups[0].reasons[0].endswith("The rule is adamw, because that is the recipe's rule.")

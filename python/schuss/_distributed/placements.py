@@ -43,6 +43,16 @@ def share_of(length: int, ranks: int) -> int:
     return -(-length // ranks)
 
 
+def dim_to_cut(shape: Sequence[int], ranks: int) -> int:
+    """For ZeRO: the first, unless the rows of a stack divide far better, as with a few large experts."""
+
+    def excess(dim: int) -> float:
+        return share_of(shape[dim], ranks) * ranks / max(1, shape[dim])
+
+    rows = max(0, len(shape) - 2)
+    return rows if excess(0) > 1.05 * excess(rows) else 0
+
+
 def _chunk(runs: Runs, chunks: int, number: int) -> Runs:
     """One chunk of the indices in `runs`, as torch.chunk would cut a list of them."""
     share = share_of(sum(map(len, runs)), chunks)

@@ -16,7 +16,13 @@ from schuss import _engine
 from schuss._distributed import owners
 from schuss._distributed.collectives import Axis, Replicas
 from schuss._distributed.courier import MeshCourier
-from schuss._distributed.placements import Division, check_placements, divide, share_of, split_factor
+from schuss._distributed.placements import (
+    Division,
+    check_placements,
+    dim_to_cut,
+    divide,
+    split_factor,
+)
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, Ranks
 
@@ -24,16 +30,6 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from schuss._distributed.process_groups import ProcessGroups
-
-
-def _dim_to_cut(shape: Sequence[int], ranks: int) -> int:
-    """The first, unless the rows of a stack of matrices divide far better, as with a few large experts."""
-
-    def excess(dim: int) -> float:
-        return share_of(shape[dim], ranks) * ranks / max(1, shape[dim])
-
-    rows = max(0, len(shape) - 2)
-    return rows if excess(0) > 1.05 * excess(rows) else 0
 
 
 def _is_expert(param: Tensor) -> bool:
@@ -267,7 +263,7 @@ class RankPlan:
         if key not in self._meshes:
             group = sharers.group or torch.distributed.group.WORLD
             self._meshes[key] = DeviceMesh.from_group(group, param.device.type)  # type: ignore[arg-type]
-        placement = Shard(_dim_to_cut(param.shape, sharers.size)) if param.ndim else Replicate()
+        placement = Shard(dim_to_cut(param.shape, sharers.size)) if param.ndim else Replicate()
         placed.local_shard = LocalShard.of(param.shape, self._meshes[key], [placement])
         placed.spans, placed.sharers = [sharers], sharers
         self._split_up.append(placed)

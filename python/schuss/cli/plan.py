@@ -2,6 +2,8 @@
 
 import enum
 import json
+import textwrap
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,8 +13,6 @@ from schuss.cli import _recipe_file as shared
 from schuss.cli._options import output_option
 
 if TYPE_CHECKING:
-    import torch
-
     from schuss._plan import Plan
 
 # The options that can have a schedule, and the keys of those schedules.
@@ -24,12 +24,18 @@ _SCHEDULED = {
 }
 _POINTS = 2000
 _MAX_LABELS = 12
+_WIDTH = 110
 
 
 class _DType(str, enum.Enum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
+
+
+class _Device(str, enum.Enum):
+    cuda = "cuda"
+    cpu = "cpu"
 
 
 def command(
@@ -45,49 +51,46 @@ def command(
     warmup_steps: shared.WarmupSteps = None,
     settings: shared.Settings = None,
     as_json: shared.AsJson = False,
+    world_size: Annotated[int, typer.Option(min=1, help="How many ranks train the model.")] = 1,
+    fsdp: Annotated[
+        bool, typer.Option("--fsdp", help="FSDP2 shards the model. Otherwise each rank has all weights.")
+    ] = False,
+    device: Annotated[
+        _Device, typer.Option(help="Where the run will be. It need not be here.")
+    ] = _Device.cuda,
 ) -> None:
-    """Show the groups that a config makes of a model's parameters, and the size of their state."""
+    """Show which rule a config gives each of a model's tensors and why, and the memory that a rank needs."""
     import schuss
+    from schuss._tools.weightless import weightless_model
 
     given = shared.keywords(
         settings, dialect=dialect, lr=lr, total_steps=total_steps, warmup_steps=warmup_steps
     )
-    # Importing transformers takes seconds, and it takes a folder that is not there for a malformed name.
-    file.stat()
-    if model.startswith((".", "/", "~")) and not Path(model).exists():
-        raise ValueError(f"--model {model}: there is no such folder.")
-    try:
-        weightless = _weightless_model(model, dtype)
-    except Exception as error:  # transformers has no common class for the faults of a config.
-        raise ValueError(f"--model {model}: {error}") from error
+    file.stat()  # before the seconds that importing transformers takes
+    weightless = weightless_model(model, dtype.value if dtype else None)
     with shared.plain_warnings():
         planned = schuss.plan(weightless, file, **given)
+        memory = planned.memory(world_size, fsdp=fsdp, device=device.value)
     if plot:
         _draw(planned, plot, total_steps)
-    typer.echo(json.dumps(planned.to_dict(), indent=2) if as_json else planned)
+    if as_json:
+        typer.echo(json.dumps(planned.to_dict() | {"memory": memory.to_dict()}, indent=2))
+    else:
+        typer.echo("\n".join([str(planned), "", *_reasons(planned), "", str(memory)]))
 
 
-def _weightless_model(name: str, dtype: _DType | None) -> "torch.nn.Module":
-    import torch
-
-    try:
-        import transformers
-    except ImportError:
-        raise ValueError("transformers is needed. Install it with: pip install transformers") from None
-
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    dtypes = {"dtype": getattr(torch, dtype.value) if dtype else config.dtype or torch.float32}
-    with torch.device("meta"):
-        for architecture in config.architectures or ():
-            stated = getattr(transformers, architecture, None)
-            if isinstance(stated, type) and issubclass(stated, transformers.PreTrainedModel):
-                return stated._from_config(config, **dtypes)  # type: ignore[no-any-return]
-        auto = (
-            transformers.AutoModelForSeq2SeqLM
-            if config.is_encoder_decoder
-            else transformers.AutoModelForCausalLM
-        )
-        return auto.from_config(config, **dtypes)  # type: ignore[no-any-return]
+def _reasons(planned: "Plan") -> list[str]:
+    """Each reason under the names that it holds for, with * for the numbers of layers."""
+    patterns: dict[str, Counter[str]] = {}
+    for number, group in enumerate(planned.groups):
+        for name, reason in zip(group.names, group.reasons, strict=True):
+            pattern = ".".join("*" if part.isdigit() else part for part in name.split("."))
+            patterns.setdefault(f"Group {number}: {reason}", Counter())[pattern] += 1
+    lines = []
+    for reason, counts in patterns.items():
+        lines += textwrap.wrap(reason, _WIDTH)
+        lines += [f"  {name}" + (f" ({count:,})" if "*" in name else "") for name, count in counts.items()]
+    return lines
 
 
 def _draw(planned: "Plan", path: Path, total_steps: int | None) -> None:

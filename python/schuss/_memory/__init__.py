@@ -1,0 +1,1 @@
+"""How much memory a rank needs to train a model, worked out from shapes alone."""
