@@ -19,7 +19,8 @@ def command(
     model: Annotated[
         Names,
         typer.Option(
-            help="The shapes to step, such as tiny or gpt2-12m. Repeatable.",
+            metavar="DIR_OR_NAME",
+            help="The shapes to step: of a transformers model, or built in, such as gpt2-12m. Repeatable.",
             show_default="gpt2-124m, and on a GPU llama-1b too",
         ),
     ] = None,
@@ -38,7 +39,7 @@ def command(
     ] = None,
     list_rows: Annotated[bool, typer.Option("--list", help="Only list the rows that would run.")] = False,
 ) -> None:
-    """Time a whole optimizer step against torch and other peers."""
+    """Time an optimizer step, or with --suite iterations whole iterations, against torch and other peers."""
     from schuss import _engine
     from schuss._tools.bench import launch, runner
     from schuss._tools.machine import choose_device

@@ -2,6 +2,7 @@
 
 A suite is a module in `suites/` with a function `rows(device, models) -> list[Row]`, where `models` are those
 that the user chose, if any. Most rows are a `Race`; any function from a workload to results is a row too.
+A suite may also have `summary(records) -> str`, which is printed at the end.
 """
 
 import gc

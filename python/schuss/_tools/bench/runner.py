@@ -21,13 +21,15 @@ from rich.text import Text
 
 from schuss import _engine
 from schuss._distributed.collectives import is_distributed
-from schuss._tools.bench import suites
+from schuss._tools.bench import own_model, suites
 from schuss._tools.bench.harness import Result, Row, first_line
 from schuss._tools.bench.workloads import MODELS, Workload
 from schuss._tools.machine import describe
 
 _DEFAULT_MODELS = {"cpu": ("gpt2-124m",), "cuda": ("gpt2-124m", "llama-1b")}
-_ON_REQUEST = ("launch",)
+_ON_REQUEST = ("iterations", "launch")
+# What runs on the user's own model unless a suite or a row is chosen.
+_OWN_MODEL_ROWS = ("clip", "bf16", "split8")
 _FAILED = "failed: "
 
 
@@ -35,6 +37,10 @@ def check_choice(option: str, chosen: Sequence[str], known: Collection[str]) -> 
     for name in chosen:
         if name not in known:
             raise ValueError(f"There is no {option} {name} here. Choose from: {', '.join(known)}.")
+
+
+def _suite(name: str) -> Any:
+    return importlib.import_module(f"{suites.__name__}.{name}")
 
 
 @dataclass(frozen=True)
@@ -52,17 +58,20 @@ class Selection:
         """Each row to measure, with its suite's name, once for each model."""
         names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
         check_choice("--suite", self.suites, names)
-        check_choice("--model", self.models, MODELS)
+        # The suite "iterations" loads a model itself.
+        named = [name for name in self.models if name not in MODELS and set(self.suites) != {"iterations"}]
+        own = {name: own_model.shapes_of(name, self.device) for name in named}
+        keys = self.rows or (_OWN_MODEL_ROWS if own and not self.suites else ())
         rows = [
             (name, row)
             for name in dict.fromkeys(self.suites or [name for name in names if name not in _ON_REQUEST])
-            for row in importlib.import_module(f"{suites.__name__}.{name}").rows(self.device, self.models)
+            for row in _suite(name).rows(self.device, self.models)
         ]
         check_choice("--row", self.rows, dict.fromkeys(row.key for _, row in rows))
         return [
-            (name, row, Workload(model, self.device, self.seconds, self.quick))
+            (name, row, Workload(model, self.device, self.seconds, self.quick, own.get(model)))
             for name, row in rows
-            if row.key in self.rows or not self.rows
+            if row.key in keys or not keys
             for model in row.models or self.models or _DEFAULT_MODELS[self.device.type]
         ]
 
@@ -131,6 +140,9 @@ def run(selection: Selection, save: Callable[[dict[str, Any]], None]) -> dict[st
         records += [case | asdict(result) | {"met": result.met} for result in results]
         save(report)
 
+    for suite in dict.fromkeys(suite for suite, _, _ in cases):
+        if summary := getattr(_suite(suite), "summary", None):
+            console.print("", summary([r for r in records if r["suite"] == suite]), sep="\n", soft_wrap=True)
     verdicts = [record["met"] for record in records]
     console.print(f"\nTargets: {verdicts.count(True)} met, {verdicts.count(False)} missed.")
     return report

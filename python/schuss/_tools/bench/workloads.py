@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
@@ -73,10 +73,11 @@ class Workload:
     device: torch.device
     seconds: float = 0  # spent on each comparison, beyond its fewest rounds
     quick: bool = False  # leave out slow peers
+    own_shapes: Shapes | None = field(default=None, compare=False)  # of a model that is not built in
 
     @property
     def shapes(self) -> Shapes:
-        return MODELS[self.model]
+        return self.own_shapes or MODELS[self.model]
 
     @property
     def elements(self) -> int:
