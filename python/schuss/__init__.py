@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from schuss._step.optimizer import Optimizer as Optimizer
     from schuss.dialects import load_recipe as load_recipe
 
+    __version__: str
+
 # Each name is imported at first use, so that the command line starts without torch.
 _HOMES = {
     "Adadelta": "_rules.torch_classes",
@@ -87,6 +89,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("schuss._engine").version()
     if name in ("LBFGS", "SparseAdam"):
         raise AttributeError(
             f"schuss has no {name}, which does not fit a fused step. Use torch.optim.{name}."
@@ -97,4 +101,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

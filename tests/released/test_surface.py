@@ -75,6 +75,10 @@ def test_the_public_surface_is_what_was_released():
     assert surface() == Path(__file__).with_name("surface.txt").read_text("utf-8").splitlines()
 
 
+def test_the_version_is_the_projects():
+    assert f'\nversion = "{schuss.__version__}"\n' in (ROOT / "pyproject.toml").read_text("utf-8")
+
+
 def test_every_other_module_is_private():
     names = {
         path.stem for path in (ROOT / "python" / "schuss").iterdir() if not path.name.startswith(("_", "."))

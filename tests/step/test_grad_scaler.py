@@ -65,7 +65,7 @@ def test_a_scaled_run_is_the_plain_run_without_its_overflows(options, dtype, uns
         loss_of(twins, step).backward()
         plain.step()
     assert_same_bits(snapshot(scaled), snapshot(plain))
-    assert scaled.metrics() == plain.metrics()
+    assert scaled.metrics() == plain.metrics() | {"skipped_steps": sum(OVERFLOWS)}
     assert scaled.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
 
 
