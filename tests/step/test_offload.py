@@ -2,6 +2,7 @@
 
 import copy
 import signal
+import weakref
 
 import pytest
 import torch
@@ -24,11 +25,11 @@ def _small_buckets_for_every_device(monkeypatch):
 @pytest.fixture
 def slow_link(monkeypatch):
     """Copies happen as late as they may: when they, or later ones of their stream, are waited for."""
-    log = []
+    log, down, up = [], [], []
 
     class SlowLink(_offload.Link):
         def __init__(self, device):
-            self._down, self._up = [], []
+            self._down, self._up = down, up
 
         def follow_sends(self):
             pass
@@ -51,6 +52,13 @@ def slow_link(monkeypatch):
 
     monkeypatch.setattr(_offload, "Link", SlowLink)
     return log
+
+
+@pytest.fixture
+def late_copies(device, request):
+    """The emulated GPU runs them late by itself."""
+    if device == "cpu":
+        request.getfixturevalue("slow_link")
 
 
 def pair(device, make=schuss.AdamW, dtype=torch.float32, **options):
@@ -96,9 +104,8 @@ def test_prodigy_waits_for_all_weights_before_it_sums_over_them(everything, slow
     ],
     ids=str,
 )
-def test_nothing_is_used_before_it_has_arrived(options, device, request):
-    if device == "cpu":
-        request.getfixturevalue("slow_link")
+@pytest.mark.usefixtures("late_copies")
+def test_nothing_is_used_before_it_has_arrived(options, device):
     optimizers = [run(opt, range(4)) for opt in pair(device, **options)]
     assert_agree(optimizers)
     assert optimizers[0].metrics() == pytest.approx(optimizers[1].metrics(), rel=0, abs=0, nan_ok=True)
@@ -180,6 +187,105 @@ def test_an_interrupt_between_buckets_leaves_a_whole_step(device, monkeypatch):
         run(optimizers[0], [0])
     run(optimizers[1], [0])
     assert_agree(optimizers)
+
+
+def backward(opt, step, scale=lambda loss: loss):
+    """Each gradient is the same on every device."""
+    generator = torch.Generator().manual_seed(step)
+    factors = [torch.randn(p.shape, generator=generator).to(p) for p in parameters_of(opt)]
+    scale(sum((p * factor).sum() for p, factor in zip(parameters_of(opt), factors, strict=True))).backward()
+
+
+def overlapped_pair(device, **options):
+    return [
+        schuss.AdamW(parameters(where, SHAPES), offload=offload, **options)
+        for where, offload in ((device, "overlap"), ("cpu", False))
+    ]
+
+
+@pytest.mark.usefixtures("late_copies")
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0, "metrics_every": 1}], ids=str)
+def test_gradients_that_hooks_have_fetched_give_the_same_bits(options, device):
+    optimizers = overlapped_pair(device, **options)
+    for opt in optimizers:
+        for step in range(3):
+            backward(opt, step)
+            opt.step()
+            opt.zero_grad()
+    assert_agree(optimizers)
+    assert optimizers[0].metrics() == pytest.approx(optimizers[1].metrics(), rel=0, abs=0, nan_ok=True)
+
+
+def test_hooks_fetch_each_gradient_once_and_the_step_only_the_weights(monkeypatch):
+    def fetch(link, copies):
+        fetched.extend(source.data_ptr() for _, source in copies)
+        return real(link, copies)
+
+    fetched, real = [], _offload.Link.fetch
+    monkeypatch.setattr(_offload.Link, "fetch", fetch)
+    opt = schuss.AdamW(parameters(shapes=[(64,)] * 3), offload="overlap", max_grad_norm=1.0)
+    with opt.accumulating():
+        backward(opt, 0)
+    assert fetched == []
+    backward(opt, 1)
+    assert sorted(fetched) == sorted(p.grad.data_ptr() for p in parameters_of(opt))
+    opt.step()
+    assert fetched[3:] == [p.data_ptr() for p in parameters_of(opt)]
+
+
+def _replace(params):
+    params[0].grad, params[1].grad = -params[0].grad, None
+    params[4].grad.data = 2 * params[4].grad
+
+
+AFTER_BACKWARD = {
+    "accumulation": lambda opt: backward(opt, 9),
+    "clip_grad_norm_": lambda opt: torch.nn.utils.clip_grad_norm_(parameters_of(opt)[1:3], 0.0, foreach=True),
+    "clip_grad_value_": lambda opt: torch.nn.utils.clip_grad_value_(parameters_of(opt), 0.1, foreach=True),
+    "zero_grad": lambda opt: opt.zero_grad(set_to_none=False),
+    "new gradients": lambda opt: _replace(parameters_of(opt)),
+    "scaling through .data": lambda opt: parameters_of(opt)[4].grad.data.mul_(256),
+    "negation through .data": lambda opt: parameters_of(opt)[4].grad.data.neg_(),
+    "one bit through .data": lambda opt: parameters_of(opt)[0].grad.data.view(torch.int32)[2, 9].add_(1),
+    "new weights": lambda opt: parameters_of(opt)[0].data.mul_(2),
+}
+
+
+@pytest.mark.parametrize("change", AFTER_BACKWARD.values(), ids=AFTER_BACKWARD)
+def test_what_changes_after_the_hooks_reaches_the_step(change, device):
+    optimizers = overlapped_pair(device, betas=(0.0, 0.9))  # so that the state holds the gradient's bits
+    for opt in optimizers:
+        backward(opt, 0)
+        if device == "cuda":
+            torch.cuda.synchronize()  # so that the copies have the old values
+        change(opt)
+        opt.step()
+    assert_agree(optimizers)
+
+
+def test_gradients_that_a_scaler_unscales_are_fetched_again(device):
+    optimizers = overlapped_pair(device)
+    for opt, where in zip(optimizers, (device, "cpu"), strict=True):
+        scaler = torch.amp.GradScaler(where, init_scale=1024)
+        backward(opt, 0, scaler.scale)
+        if where == "cuda":
+            torch.cuda.synchronize()
+        scaler.step(opt)
+    assert_agree(optimizers)
+
+
+def test_a_fetched_gradient_is_not_kept_alive(device):
+    opt, _ = overlapped_pair(device)
+    backward(opt, 0)
+    grad = weakref.ref(parameters_of(opt)[0].grad)
+    opt.zero_grad()
+    assert grad() is None
+
+
+@pytest.mark.parametrize("option", ["main_grad", "in_backward"])
+def test_overlap_is_refused_where_no_gradient_could_start_early(option):
+    with pytest.raises(ValueError, match=f"offload='overlap' cannot go with '{option}'"):
+        schuss.AdamW(parameters(), offload="overlap", **{option: True})
 
 
 def test_capturing_an_offloaded_step_is_refused():

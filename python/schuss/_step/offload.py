@@ -5,6 +5,7 @@ go back up while the next is updated. Weights come down at every step, as the us
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from schuss import _engine
+from schuss._step import fingerprints
 from schuss._step.driver import Group, StandIn, StepDriver, check_parameter
 
 # A copy of this size takes about a millisecond: long beside its launch, and short beside a step.
@@ -93,8 +95,8 @@ class Staged(StandIn):
 
     def __init__(self, driver: StepDriver, param: Tensor, grad: Tensor | None, group: Group) -> None:
         super().__init__(driver, param, grad, group)
-        self.remote_grad = None if grad is None else self.part(grad)
-        self.grad_arrival: Wait | None = None  # if a hook has fetched it
+        self.remote_grad = None if grad is None else self.part(grad)  # what is left to fetch
+        self.fingerprint: fingerprints.Fingerprint | None = None  # of what a hook has fetched into `grad`
         self.writes_back = True
 
     def operand(self, tensor: Tensor) -> Tensor:
@@ -119,16 +121,29 @@ class Staged(StandIn):
         super().reload()
 
 
+def _keep_early_copies(staged: Iterable[Staged]) -> None:
+    """A gradient that is still what its hook fetched is not fetched again."""
+    early = [
+        (own, own.fingerprint, own.remote_grad)
+        for own in staged
+        if own.fingerprint and own.remote_grad is not None
+    ]
+    same = fingerprints.unchanged([before for _, before, _ in early], [now for _, _, now in early])
+    for own, _, _ in itertools.compress(early, same):
+        own.remote_grad = None
+
+
 @dataclass
 class _Bucket:
     link: Link
     staged: dict[int, Staged] = field(default_factory=dict)  # by the engine's id
 
-    def fetch_gradients(self) -> list[Wait]:
-        waits = [stand_in.grad_arrival for stand_in in self.staged.values() if stand_in.grad_arrival]
-        pairs = ((each.grad, each.remote_grad) for each in self.staged.values() if not each.grad_arrival)
-        copies = [(own, remote) for own, remote in pairs if own is not None and remote is not None]
-        return [*waits, self.link.fetch(copies)] if copies else waits
+    def fetch_gradients(self) -> Wait:
+        """Those that hooks have started are ahead of these, and so arrive with them."""
+        pairs = ((stand_in.grad, stand_in.remote_grad) for stand_in in self.staged.values())
+        return self.link.fetch(
+            [(own, remote) for own, remote in pairs if own is not None and remote is not None]
+        )
 
     def fetch_weights(self) -> Wait:
         return self.link.fetch([(stand_in.weight, stand_in.values()) for stand_in in self.staged.values()])
@@ -158,12 +173,14 @@ class OffloadDriver(StepDriver):
         stand_in = super().localize(number, param, grad, group, name)
         early = self._optimizer._offload_in_backward.take(param, grad)
         if early and isinstance(stand_in, Staged):
-            stand_in.grad, stand_in.grad_arrival = early.values.view(stand_in.weight.shape), early.wait
+            stand_in.grad, stand_in.fingerprint = early.values.view(stand_in.weight.shape), early.fingerprint
         return stand_in
 
     def run(self, engine: _engine.Engine, sharing_memory: Sequence[int]) -> None:
         staged = {number: own for number, own in self.stand_ins.items() if isinstance(own, Staged)}
         links = {device: Link(device) for device in {own.param.device for own in staged.values()}}
+        for device in links:
+            _keep_early_copies(own for own in staged.values() if own.param.device == device)
         buckets: dict[Hashable, _Bucket] = {}
         for bucket, number in sorted(zip(self._bucket_numbers(staged), staged, strict=True)):
             device = staged[number].param.device
@@ -180,16 +197,14 @@ class OffloadDriver(StepDriver):
 
     def _pipeline(self, engine: _engine.Engine, buckets: list[_Bucket], without: Sequence[int]) -> None:
         measured = engine.needs_measuring()
-        # In the order of backward, which may still be running on the GPU while the first are measured.
-        gradients = [(bucket, bucket.fetch_gradients()) for bucket in reversed(buckets) if measured]
+        gradients = [bucket.fetch_gradients() for bucket in buckets if measured]
         weights = []
         for bucket in buckets:
             if not measured:
                 bucket.fetch_gradients()
             weights.append(bucket.fetch_weights())
-        for bucket, waits in gradients:
-            for wait in waits:
-                wait()
+        for bucket, wait in zip(buckets, gradients, strict=False):
+            wait()
             engine.measure(list(bucket.staged))
         if any(_engine.rule_traits(group.get("rule", self.rule)).global_sums for group in self.groups):
             for wait in weights:  # The first update reads them all.

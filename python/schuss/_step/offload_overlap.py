@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor
 
 from schuss import _engine
-from schuss._step import final_gradients, offload
+from schuss._step import final_gradients, fingerprints, offload
 from schuss._step.driver import Group
 from schuss._step.gradient_hooks import GradientVersion, ParameterIndex
 
@@ -36,8 +35,8 @@ def check(groups: Sequence[Group]) -> None:
 
 class EarlyCopy(NamedTuple):
     version: GradientVersion
+    fingerprint: fingerprints.Fingerprint
     values: Tensor  # on the host
-    wait: offload.Wait
 
 
 class OffloadInBackward:
@@ -57,14 +56,14 @@ class OffloadInBackward:
         # A DTensor that is placed otherwise than its parameter may be a summand. The step sees to the rest.
         if grad is None or getattr(grad, "placements", None) != getattr(param, "placements", None):
             return
-        values = getattr(grad, "_local_tensor", grad)
-        if offload.is_remote(param) and values.layout == torch.strided and _engine.is_plain(values):
+        values = getattr(grad, "_local_tensor", grad).detach()
+        if offload.is_remote(param) and fingerprints.can_take(values) and _engine.is_plain(values):
             copy = offload.host_tensor(values.shape, values.dtype, param)
-            wait = offload.Link(param.device).fetch([(copy, values.detach())])
-            self._copies[id(param)] = EarlyCopy(GradientVersion(grad), copy, wait)
+            self._copies[id(param)] = EarlyCopy(GradientVersion(grad), fingerprints.take(values), copy)
+            offload.Link(param.device).fetch([(copy, values)])
 
     def take(self, param: Tensor, grad: Tensor | None) -> EarlyCopy | None:
-        """None if the gradient has changed since its hook."""
+        """None if the gradient is known to have changed since its hook. The fingerprint tells the rest."""
         copy = self._copies.pop(id(param), None)
         return copy if copy is not None and copy.version.matches(grad) else None
 
