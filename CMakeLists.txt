@@ -17,8 +17,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-# A fused multiply-add rounds once where the baseline rounds twice, so none may be formed.
-add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers)
+include(cmake/instruction_sets.cmake)
+add_compile_options(${schuss_arithmetic_flags} -Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 raises these inside its own std::string and std::vector.
   add_compile_options(-Wno-restrict -Wno-array-bounds -Wno-stringop-overflow)
@@ -41,28 +41,29 @@ target_include_directories(schuss
   PRIVATE src)
 target_link_libraries(schuss PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
-function(add_kernels name)
+foreach(name IN LISTS schuss_instruction_sets)
   add_library(schuss_${name} OBJECT src/cpu/kernels.cpp)
   target_include_directories(schuss_${name} PRIVATE src)
   target_compile_definitions(schuss_${name} PRIVATE SCHUSS_SWEEP=sweep_${name})
   # These let GCC take the tests of a rule's options out of its loop, and keep it from reordering integer
   # reductions until they spill. None changes a result.
-  target_compile_options(schuss_${name} PRIVATE ${ARGN} -fno-trapping-math
+  target_compile_options(schuss_${name} PRIVATE ${schuss_flags_${name}}
     $<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:--param=max-unswitch-insns=600 -fno-tree-reassoc>)
   target_sources(schuss PRIVATE $<TARGET_OBJECTS:schuss_${name}>)
-endfunction()
-add_kernels(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mbmi2 -mfma -mf16c)
+  list(JOIN schuss_flags_${name} " " flags)
+  set_property(SOURCE src/cpu/instruction_sets.cpp APPEND PROPERTY
+    COMPILE_DEFINITIONS SCHUSS_FLAGS_${name}="${flags}")
+endforeach()
+if(TARGET schuss_avx512 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC 12 warns about the deliberately undefined values inside its own AVX-512 intrinsics.
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+  target_compile_options(schuss_avx512 PRIVATE -Wno-maybe-uninitialized -Wno-uninitialized)
 endif()
 
+# What NVRTC and the CPU's compiler may include at run time.
 file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
-  src/formats/*.h src/rules/*.h src/modifiers/*.h src/decide/*.h)
-list(APPEND device_headers lane/base.h lane/lane.h cuda/shape.h cuda/block.h cuda/half2.h
-  cuda/fragment.h cuda/kernels.h)
+  src/lane/*.h src/formats/*.h src/rules/*.h src/modifiers/*.h src/decide/*.h)
+list(APPEND device_headers cuda/shape.h cuda/block.h cuda/half2.h cuda/fragment.h cuda/kernels.h
+  cpu/blocks.h cpu/streams.h cpu/passes.h cpu/int8_pass.h cpu/rule_module.h cpu/rule_loops.h)
 list(TRANSFORM device_headers PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE device_header_paths)
 add_custom_command(OUTPUT embedded_headers.cpp
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src "-DHEADERS=${device_headers}"

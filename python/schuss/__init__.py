@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from schuss._distributed.collectives import any_nonfinite as any_nonfinite
     from schuss._plan import plan as plan
     from schuss._recipe import Recipe as Recipe
+    from schuss._rules.check import check_rule as check_rule
     from schuss._rules.classes import SGD as SGD
     from schuss._rules.classes import Adafactor as Adafactor
     from schuss._rules.classes import Adam as Adam
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from schuss._rules.torch_classes import RAdam as RAdam
     from schuss._rules.torch_classes import RMSprop as RMSprop
     from schuss._rules.torch_classes import Rprop as Rprop
+    from schuss._rules.user_pointwise import rule as rule
     from schuss._step.optimizer import Optimizer as Optimizer
     from schuss.dialects import load_recipe as load_recipe
 
@@ -79,9 +81,11 @@ _HOMES = {
     "StableAdamW": "_rules.package_classes",
     "any_nonfinite": "_distributed.collectives",
     "build": "_build",
+    "check_rule": "_rules.check",
     "load_checkpoint": "_checkpoint.storage",
     "load_recipe": "dialects",
     "plan": "_plan",
+    "rule": "_rules.user_pointwise",
     "save_checkpoint": "_checkpoint.storage",
 }
 

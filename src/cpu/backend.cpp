@@ -5,61 +5,29 @@
 
 #include <atomic>
 #include <cfenv>
-#include <cstdlib>
 #include <cstring>
+#include <map>
+#include <optional>
 
-#include "cpu/kernels.h"
-#include "options/checks.h"
-#include "schuss/runtime.h"
+#include "cpu/modules.h"
 
 namespace schuss {
 namespace {
-
-struct InstructionSet {
-  const char* name;
-  cpu::Kernel kernel;
-};
-
-std::vector<InstructionSet> runnable_sets() {
-#if defined(__x86_64__)
-  std::vector<InstructionSet> sets = {{"baseline", cpu::sweep_baseline}};
-  // Every CPU with these also has the F16C conversions.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("fma"))
-    sets.push_back({"avx2", cpu::sweep_avx2});
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", cpu::sweep_avx512});
-  }
-  return sets;
-#elif defined(__aarch64__)
-  return {{"neon", cpu::sweep_baseline}};
-#else
-  return {{"baseline", cpu::sweep_baseline}};
-#endif
-}
-
-InstructionSet chosen_set() {
-  const std::vector<InstructionSet> sets = runnable_sets();
-  const char* forced = std::getenv("SCHUSS_ISA");
-  if (forced == nullptr || *forced == 0) return sets.back();
-  std::string names;
-  for (const InstructionSet& set : sets) {
-    if (lowercase(forced) == set.name) return set;
-    names.append(names.empty() ? "" : ", ").append(set.name);
-  }
-  throw Error("SCHUSS_ISA is '" + std::string(forced) +
-              "', which this CPU cannot run. Unset it, or choose from: " + names + ".");
-}
 
 /// GNU OpenMP hangs in the child of a process that has used it, so a child works on one thread.
 std::atomic<bool> forked = false;
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-struct TeamOfOne {
-  static constexpr int rank = 0, size = 1;
-  static void sync() {}
-  static double sum(double x) { return x; }
-  static double max(double x) { return x; }
+/// By a rule's id and the faster loops that they have.
+using Modules = std::map<std::pair<int, u32>, const cpu::RuleModule*>;
+
+struct Team : cpu::TeamOfOne {
+  const Modules& modules;
+
+  template <RuleCall kCall>
+  void call_user_rule(const Launch& l, i32 group, const TensorRecord* t) const {
+    modules.at({l.groups[group].rule, 0})->calls[int(kCall)](l, group, t);
+  }
 };
 
 class CpuBackend final : public Backend {
@@ -77,14 +45,22 @@ class CpuBackend final : public Backend {
     job.band_rows = greater<i64>(128, lesser<i64>(job.band_rows, 1024));
   }
 
-  void prepare(const KernelKey& /*variant*/) override {
-    if (kernel_ == nullptr) kernel_ = chosen_set().kernel;
+  void prepare_rules(CompiledRules rules) override {
+    for (const RuleInfo* rule : rules) load(*rule, 0);
+  }
+
+  void prepare(const KernelKey& variant, const RuleInfo& rule) override {
+    if (!set_) set_ = cpu::chosen_set();
+    if (rule.code && !variant.measure) load(rule, cpu::loops_for(variant));
   }
 
   void run(std::span<const Command> commands) override {
     for (const Command& c : commands) {
       if (c.is_sweep) {
-        for_each(c.launch.chunks, 2, [&](i64 chunk) { kernel_(c.variant, c.launch, chunk); });
+        const bool is_built_in = c.variant.rule < rules::All::kSize;
+        const auto* module = is_built_in ? nullptr : modules_.at({c.variant.rule, cpu::loops_for(c.variant)});
+        const cpu::Kernel kernel = set_.value().kernel;
+        for_each(c.launch.chunks, 2, [&](i64 chunk) { kernel(c.variant, module, c.launch, chunk); });
         continue;
       }
       for (i32 i = 0; c.stage == Stage::kDecide && i < c.launch.tensor_count; ++i) {
@@ -92,7 +68,7 @@ class CpuBackend final : public Backend {
       }
       const bool light = c.stage != Stage::kFoldLines && !c.launch.line_sums;
       for_each(c.teams, light ? kChunk : 2, [&](i64 number) {
-        TeamOfOne team;
+        Team team = {{}, modules_};
         run_stage(c.stage, c.launch, number, team);
       });
     }
@@ -106,6 +82,12 @@ class CpuBackend final : public Backend {
 
  private:
   static constexpr i64 kChunk = 1 << 16;
+
+  void load(const RuleInfo& rule, u32 loops) {
+    if (!set_) set_ = cpu::chosen_set();
+    if (!modules_.contains({rule.id, loops}))
+      modules_[{rule.id, loops}] = &cpu::load_module(rule, *set_, loops);
+  }
 
   /// On the calling thread alone if there are fewer than `worth_threads` items.
   template <class Work>
@@ -130,7 +112,8 @@ class CpuBackend final : public Backend {
     }
   }
 
-  cpu::Kernel kernel_ = nullptr;
+  std::optional<cpu::InstructionSet> set_;
+  Modules modules_;
   int threads_ = 1;
   Notices notices_ = {};
 };
@@ -138,13 +121,5 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<CpuBackend>(); }
-
-std::vector<std::string> instruction_sets() {
-  std::vector<std::string> names;
-  for (const InstructionSet& set : runnable_sets()) names.emplace_back(set.name);
-  return names;
-}
-
-std::string instruction_set() { return chosen_set().name; }
 
 }  // namespace schuss

@@ -5,19 +5,11 @@
 /// results are the same.
 #pragma once
 
-#include <array>
-
+#include "cpu/rule_module.h"
 #include "cpu/streams.h"
-#include "decide/kernel_key.h"
-#include "rules/rules.h"
 
 namespace schuss::cpu {
 namespace {
-
-/// Works on up to `tiles` tiles in a row, and returns how many it has done. It stops in front of one whose
-/// new state is not finite, and has then written nothing of that one.
-using Int8Runner = i64 (*)(const TensorRecord&, const void* grads, const TensorStep&, formats::Noise,
-                           const Tile& first, i64 tiles);
 
 template <class Rule, class Pass, class Weight, class Grad>
 class Int8Pass {
@@ -26,7 +18,7 @@ class Int8Pass {
 
  public:
   /// A third field is rare, and left to the general loops.
-  static constexpr int kFields = lesser<int>(2, std::size(Rule::kFields));
+  static constexpr int kFields = lesser<int>(2, std::extent_v<decltype(Rule::kFields)>);
   template <int kField>
   static constexpr bool kIsSigned = Rule::kFields[kField].kind == rules::Field::kSigned;
 
@@ -166,17 +158,12 @@ class Int8Pass {
   }
 };
 
-/// This loop is the slowest to compile, so the rules that seldom run with 8-bit state keep to the general
-/// ones.
-using Int8Rules = TypeList<rules::Sgd, rules::Adam, rules::Lion, rules::SophiaG>;
-
 /// Nothing, unless this is a plain update of fp32 weights from fp32 gradients, or of bf16 from bf16.
 template <class Rule, class Pass>
 Int8Runner int8_runner(const KernelKey& key, const TensorStep& step) {
   using namespace formats;
   constexpr rules::Access kAccess = Pass::kAccess;
-  if constexpr (kAccess.grad && has(kAccess.writes, 0) && has(kAccess.writes, 1) && !kAccess.line_factors &&
-                Int8Rules::kContains<Rule>) {
+  if constexpr (kAccess.grad && has(kAccess.writes, 0) && has(kAccess.writes, 1) && !kAccess.line_factors) {
     using Fp32Pass = Int8Pass<Rule, Pass, Fp32, Fp32>;
     constexpr u32 kUsed = (2U << Fp32Pass::kFields) - 1;
     if (key.reads != kUsed || key.writes != (kAccess.writes & kUsed) || key.summarise != 0 || key.sums > 0 ||

@@ -6,10 +6,7 @@
 /// for 8-bit state.
 #include "cpu/kernels.h"
 
-#include <string_view>
-
-#include "cpu/int8_pass.h"
-#include "cpu/passes.h"
+#include "cpu/rule_loops.h"
 #include "cpu/summary.h"
 #include "decide/modifier_stages.h"
 #include "rules/rules.h"
@@ -38,41 +35,40 @@ void measure(const KernelKey& variant, const Launch& l, i64 number) {
   });
 }
 
+/// The loop for 8-bit state is the slowest to compile, so the rules that seldom need it keep to the others.
+using Int8Rules = TypeList<rules::Sgd, rules::Adam, rules::Lion, rules::SophiaG>;
+
+PassLoops built_in_loops(const KernelKey& key, const TensorStep& step) {
+  PassLoops loops;
+  rules::All::at(key.rule, [&]<class Rule>(Rule) {
+    loops = loops_of<Rule, kDirectLoops | (Int8Rules::kContains<Rule> ? kInt8Loops : 0)>(key, step);
+  });
+  return loops;
+}
+
 /// One chunk of one pass.
 class Sweep {
  public:
-  Sweep(const KernelKey& variant, const Launch& launch, i64 number)
+  Sweep(const KernelKey& variant, const RuleModule* module, const Launch& launch, i64 number)
       : v_(variant),
         l_(launch),
         number_(number),
         job_(job_of(launch, number)),
         tensor_(launch.tensors[job_.tensor]),
         step_(launch.tensor_steps[tensor_.id]),
+        loops_((module != nullptr ? module->loops : built_in_loops)(variant, step_)),
         grad_(Stream::of(variant.grad)) {
-    rules::All::at(v_.rule, [&]<class Rule>(Rule) {
-      Rule::Passes::at(v_.pass, [&]<class Pass>(Pass) {
-        access_ = Pass::kAccess;
-        pass_ = v_.sums > 0 ? run_pass<Rule, Pass, (Pass::kAccess.sums > 0)> : run_pass<Rule, Pass, false>;
-        if constexpr (has(Pass::kAccess.writes, 0) && Pass::kAccess.operation == std::string_view("step")) {
-          using formats::Fp32;
-          if (modify_ != nullptr) pass_ = run_pass<Rule, Pass, (Pass::kAccess.sums > 0), Fp32, Fp32, true>;
-        }
-        if (modify_ != nullptr) return;
-        direct_pass_ = direct_runner<Rule, Pass>(v_);
-        int8_pass_ = int8_runner<Rule, Pass>(v_, step_);
-      });
-    });
     for (int p = 0; p < kPlanes; ++p) {
       if (has(v_.reads, p)) {
         streams_[p] = Stream::of(v_.planes[p]);
         noisy_ |= has(v_.writes, p) && streams_[p].noisy;
-      } else if (has(access_.reads | access_.writes, p)) {
+      } else if (has(loops_.access.reads | loops_.access.writes, p)) {
         clear(values_[p], kBlock);  // The pass reads it, but nothing comes of that.
       }
       if (has(v_.summarise, p)) summaries_[p] = Summary::empty();
     }
     if (v_.has_update_norm()) update_squares_ = {};
-    if (access_.line_factors) clear(columns_, kBlock);
+    if (loops_.access.line_factors) clear(columns_, kBlock);
   }
 
   void run() {
@@ -84,15 +80,15 @@ class Sweep {
     }
     if (modify_ != nullptr && step_.active && !v_.is_dry_run())
       factors_ = modifier_factors(l_, tensor_, chunk.matrix);
-    const bool line_sums = v_.factored && access_.line_sums && step_.active;
+    const bool line_sums = v_.factored && loops_.access.line_sums && step_.active;
     if (line_sums) clear(column_sums_, ceil_div(chunk.columns, kWidth) * kWidth);
     for (i64 row = chunk.row; row < chunk.row + chunk.rows; ++row) {
       Sum row_sum = {};
       Tile tile = Tile::at(tensor_, chunk.matrix, row, chunk.column);
       for (i64 done = 0; done < chunk.columns; done += kBlock, tile = tile.after(1)) {
-        if (int8_pass_ != nullptr) {
-          const i64 tiles = int8_pass_(tensor_, l_.grads[job_.tensor], step_, noise_, tile,
-                                       (chunk.columns - done) / kBlock);
+        if (loops_.int8 != nullptr) {
+          const i64 tiles = loops_.int8(tensor_, l_.grads[job_.tensor], step_, noise_, tile,
+                                        (chunk.columns - done) / kBlock);
           tile = tile.after(tiles);
           done += tiles * kBlock;
           if (done == chunk.columns) break;
@@ -132,7 +128,7 @@ class Sweep {
       stream.decode(plane, tile, count, buffer);
       return buffer;
     };
-    const bool direct = direct_pass_ != nullptr && count == kBlock;
+    const bool direct = loops_.direct != nullptr && count == kBlock;
     Operands o = {.columns = columns_, .terms = {terms_[0], terms_[1], terms_[2]}, .line = line_};
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
@@ -148,10 +144,10 @@ class Sweep {
       o.offset = tile.offset;
     } else {
       o.weight = {o.planes[0]};
-      if (access_.grad || (v_.modifiers & modifiers::kCaution) != 0)
+      if (loops_.access.grad || (v_.modifiers & modifiers::kCaution) != 0)
         o.grad = {fetch(grad_, v_.grad, grad, grads_)};
     }
-    if (v_.factored && access_.line_factors) {
+    if (v_.factored && loops_.access.line_factors) {
       o.row = l_.line_factors[tile.row_line];
       if (whole_lines) {
         o.columns = l_.line_factors + tile.column_line;
@@ -170,12 +166,12 @@ class Sweep {
       o.keep = &modified.keep;
       o.outputs[0] = change_;
       for (int p = 1; p < kPlanes; ++p) o.outputs[p] = v_.is_dry_run() ? values_[p] : o.planes[p];
-      pass_(o, count, step_);
+      loops_.general(o, count, step_);
       modify_(modified, count, step_, factors_);
       if (v_.has_update_norm()) add_squares(change_, count, update_squares_);
       if (modified.average == average_) fp32_.encode(average, tile, count, average_, nullptr);
     } else {
-      (direct ? direct_pass_ : pass_)(o, count, step_);
+      (direct ? loops_.direct : loops_.general)(o, count, step_);
     }
     for (int s = 0; s < v_.sums; ++s) add_terms(terms_[s], count, sums_[s]);
     if (noisy_) draw_noise(noise_, tile.position, drawn_);
@@ -195,9 +191,7 @@ class Sweep {
   const TensorStep& step_;
   const formats::Noise noise_ = formats::Noise::of(step_.noise_key);
 
-  rules::Access access_;
-  Runner pass_ = nullptr, direct_pass_ = nullptr;
-  Int8Runner int8_pass_ = nullptr;
+  const PassLoops loops_;
   const Modifier modify_ = modifier_for(v_.modifiers);
   modifiers::Factors factors_;
   const Stream fp32_ = Stream::of(formats::kFp32);
@@ -215,9 +209,9 @@ class Sweep {
 
 }  // namespace
 
-void SCHUSS_SWEEP(const KernelKey& variant, const Launch& launch, i64 chunk) {
+void SCHUSS_SWEEP(const KernelKey& variant, const RuleModule* module, const Launch& launch, i64 chunk) {
   if (variant.measure) return measure(variant, launch, chunk);
-  Sweep(variant, launch, chunk).run();
+  Sweep(variant, module, launch, chunk).run();
 }
 
 }  // namespace schuss::cpu

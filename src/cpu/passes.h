@@ -1,27 +1,11 @@
 /// The loops that run a rule's pass, and the modifiers, over one tile. Part of kernels.cpp.
 #pragma once
 
+#include "cpu/rule_module.h"
 #include "cpu/streams.h"
-#include "decide/kernel_key.h"
 
 namespace schuss::cpu {
 namespace {
-
-/// One tile as a rule's pass sees it. Every array is padded to a multiple of kLanes.
-struct Operands {
-  float* planes[kPlanes];
-  Plane weight, grad;  ///< What is read of them starts at `offset`.
-  i64 offset;
-  const float* columns;
-  float row;
-  float* terms[rules::kMaxSums];
-  float* line;
-  // Only for a pass that leaves the change in the place of the weight.
-  float* outputs[kPlanes];
-  float* keep;
-};
-
-using Runner = void (*)(const Operands&, int count, const TensorStep&);
 
 /// Reads the weight and the gradient through codecs, and leaves all that it writes in `planes`, or with
 /// `kLeavesChange` in `outputs`.

@@ -1,5 +1,6 @@
 #include "step/backend.h"
 
+#include <algorithm>
 #include <new>
 #include <optional>
 
@@ -17,7 +18,7 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int device) : gpu_(Gpu::at(device)) {
     const Gpu::Scope scope(gpu_);
-    stages_ = gpu_.stage_kernel();
+    stages_ = gpu_.stage_kernel({});
     notices_ = new (gpu_.pinned(ceil_div(sizeof(Notices), 64) * 64)) Notices{};
   }
 
@@ -41,9 +42,16 @@ class CudaBackend final : public Backend {
     job.band_rows = 128;
   }
 
-  void prepare(const KernelKey& variant) override {
+  void prepare(const KernelKey& variant, const RuleInfo& /*rule*/) override {
     const Gpu::Scope scope(gpu_);
-    gpu_.sweep_kernel(variant, options_.blocks_per_sm);
+    gpu_.sweep_kernel(variant, options_.blocks_per_sm, rules_);
+  }
+
+  void prepare_rules(CompiledRules rules) override {
+    if (std::ranges::equal(rules, rules_)) return;
+    const Gpu::Scope scope(gpu_);
+    stages_ = gpu_.stage_kernel(rules);
+    rules_.assign(rules.begin(), rules.end());
   }
 
   void run(std::span<const Command> commands) override {
@@ -90,6 +98,7 @@ class CudaBackend final : public Backend {
   const LaunchOptions options_ = LaunchOptions::from_environment();
   Gpu& gpu_;
   Function stages_;
+  std::vector<const RuleInfo*> rules_;  ///< Those that `stages_` has beside the built-in ones.
   Notices* notices_;
   Stream stream_ = nullptr;
   std::optional<Stream> last_stream_;  ///< Of work that has not been waited for.
@@ -101,10 +110,12 @@ class CudaBackend final : public Backend {
 
 std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique<cuda::CudaBackend>(device); }
 
-std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, int architecture) {
-  std::vector<cuda::Source> sources = {cuda::Source::of_stages()};
+std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, CompiledRules rules,
+                                            int architecture) {
+  std::vector<cuda::Source> sources = {cuda::Source::of_stages(rules)};
   const int blocks_per_sm = cuda::LaunchOptions::from_environment().blocks_per_sm;
-  for (const KernelKey& variant : sweeps) sources.push_back(cuda::Source::of_sweep(variant, blocks_per_sm));
+  for (const KernelKey& variant : sweeps)
+    sources.push_back(cuda::Source::of_sweep(variant, blocks_per_sm, rules));
   std::vector<std::string> files;
   for (const cuda::Source& source : sources) {
     files.push_back(cuda::compile(source, architecture).file);

@@ -19,12 +19,19 @@ using namespace schuss::compile;
 constexpr const char* kOptions[] = {"--std=c++20", "--device-as-default-execution-space", "--fmad=false"};
 
 Source entry_point(const std::string& name, const std::string& parameters, const std::string& call,
-                   int blocks_per_sm = 0) {
+                   CompiledRules rules, int blocks_per_sm = 0) {
+  std::string text = "#include \"cuda/kernels.h\"\n";
+  std::vector<std::string_view> included;  // One header may hold several rules.
+  for (const RuleInfo* rule : rules) {
+    if (std::ranges::count(included, rule->code->text) == 0) text += included.emplace_back(rule->code->text);
+    text += "\ntemplate <> struct schuss::rules::Numbered<" + std::to_string(rule->id) +
+            "> { using Type = ::" + rule->code->type + "; };\n";
+  }
   const std::string bounds =
       std::to_string(kThreads) + (blocks_per_sm > 0 ? ", " + std::to_string(blocks_per_sm) : "");
-  return {name, "#include \"cuda/kernels.h\"\nextern \"C\" __global__ void __launch_bounds__(" + bounds +
-                    ") " + name + "(const schuss::Launch launch" + parameters + ") { schuss::cuda::" + call +
-                    "; }\n"};
+  text += "extern \"C\" __global__ void __launch_bounds__(" + bounds + ") " + name +
+          "(const schuss::Launch launch" + parameters + ") { schuss::cuda::" + call + "; }\n";
+  return {name, text, !rules.empty()};
 }
 
 fs::path cache_file(const Source& source, int architecture) {
@@ -83,7 +90,8 @@ std::string run_nvrtc(const Source& source, int architecture) {
 
 }  // namespace
 
-Source Source::of_sweep(const KernelKey& key, int blocks_per_sm) {
+Source Source::of_sweep(const KernelKey& key, int blocks_per_sm, CompiledRules rules) {
+  const auto own = std::ranges::find(rules, key.rule, &RuleInfo::id);
   std::string name = "schuss_sweep";
   std::string members;
   const auto add = [&](const char* type, i64 value) {
@@ -99,10 +107,18 @@ Source Source::of_sweep(const KernelKey& key, int blocks_per_sm) {
   // Statistics take so many registers that, left to itself, the compiler may fit only one block on an SM.
   if (blocks_per_sm == 0 && key.summarise != 0) blocks_per_sm = 2;
   return entry_point(name, "", "sweep<schuss::KernelKey{" + members + "}>(launch)",
-                     key.measure ? 0 : blocks_per_sm);
+                     {own, own != rules.end() ? 1U : 0U}, key.measure ? 0 : blocks_per_sm);
 }
 
-Source Source::of_stages() { return entry_point("schuss_stage", ", int stage", "stage(launch, stage)"); }
+Source Source::of_stages(CompiledRules rules) {
+  std::string name = "schuss_stage";
+  std::string ids;
+  for (const RuleInfo* rule : rules) {
+    name += "_" + std::to_string(rule->id);
+    ids += (ids.empty() ? "" : ", ") + std::to_string(rule->id);
+  }
+  return entry_point(name, ", int stage", "stage<" + ids + ">(launch, stage)", rules);
+}
 
 int compatible_architecture(int wanted, std::span<const int> known) {
   // Machine code runs on later GPUs of its major version, but that of a Tegra chip only on that chip.
@@ -122,6 +138,8 @@ Compiled compile(const Source& source, int architecture) {
   Compiled compiled = {.file = cache_file(source, architecture)};
   compiled.cubin = read_cached(compiled.file);
   if (!compiled.cubin.empty()) return compiled;
+  if (source.has_user_rules && !compiled.file.empty())
+    write_file(compiled.file.parent_path() / (source.name + ".cu"), source.text);
   compiled.cubin = run_nvrtc(source, architecture);
   if (!write_cached(compiled.file, compiled.cubin)) compiled.file.clear();
   return compiled;

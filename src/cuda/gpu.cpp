@@ -49,19 +49,22 @@ Function Gpu::load(const Source& source) {
   return function;
 }
 
-Function Gpu::sweep_kernel(const KernelKey& key, int blocks_per_sm) {
+Function Gpu::sweep_kernel(const KernelKey& key, int blocks_per_sm, CompiledRules rules) {
   const std::lock_guard lock(mutex_);
   const std::pair wanted(key, blocks_per_sm);
   for (const auto& [known, function] : sweeps_) {
     if (known == wanted) return function;
   }
-  return sweeps_.emplace_back(wanted, load(Source::of_sweep(key, blocks_per_sm))).second;
+  return sweeps_.emplace_back(wanted, load(Source::of_sweep(key, blocks_per_sm, rules))).second;
 }
 
-Function Gpu::stage_kernel() {
+Function Gpu::stage_kernel(CompiledRules rules) {
   const std::lock_guard lock(mutex_);
-  if (stages_ == nullptr) stages_ = load(Source::of_stages());
-  return stages_;
+  std::vector<int> ids;
+  for (const RuleInfo* rule : rules) ids.push_back(rule->id);
+  Function& stages = stages_[ids];
+  if (stages == nullptr) stages = load(Source::of_stages(rules));
+  return stages;
 }
 
 void* Gpu::pinned(std::size_t bytes) {

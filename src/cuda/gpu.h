@@ -27,9 +27,9 @@ class Gpu {
 
   static Gpu& at(int index);
 
-  // These need a Scope.
-  Function sweep_kernel(const KernelKey& variant, int blocks_per_sm);
-  Function stage_kernel();
+  // These need a Scope. A sweep needs its rule only when it is first asked for.
+  Function sweep_kernel(const KernelKey& variant, int blocks_per_sm, CompiledRules rules = {});
+  Function stage_kernel(CompiledRules rules);
   /// Copies through pinned memory that is not used again before the copy has run, and never if `captured`.
   void upload(void* to, const void* from, std::size_t bytes, Stream stream, bool captured);
   /// Host memory that kernels can write.
@@ -51,8 +51,8 @@ class Gpu {
   std::recursive_mutex mutex_;
   std::deque<std::string> images_;  ///< Kept, as the driver may load a kernel from its image late.
   std::deque<std::pair<std::pair<KernelKey, int>, Function>> sweeps_;
-  Function stages_ = nullptr;
-  std::deque<Staging> staging_;  ///< Longest unused first.
+  std::map<std::vector<int>, Function> stages_;  ///< By the ids of their users' rules.
+  std::deque<Staging> staging_;                  ///< Longest unused first.
   char* spare_ = nullptr;
   std::size_t spare_bytes_ = 0;
 };

@@ -49,7 +49,7 @@ SCHUSS_INLINE void measure(const Launch& l) {
 /// One chunk of one pass.
 template <KernelKey kKey>
 class Update {
-  using Rule = TypeAt<kKey.rule, rules::All>;
+  using Rule = typename rules::Numbered<kKey.rule>::Type;
   using Pass = TypeAt<kKey.pass, typename Rule::Passes>;
   template <int kPlane>
   using CodecOf = TypeAt<kKey.planes[kPlane], formats::All>;
@@ -263,8 +263,22 @@ SCHUSS_INLINE void sweep(const Launch& l) {
   }
 }
 
+/// A block that knows the users' rules with these numbers.
+template <int... kIds>
+struct StageTeam : BlockTeam {
+  template <RuleCall kCall>
+  SCHUSS_INLINE void call_user_rule([[maybe_unused]] const Launch& l, [[maybe_unused]] i32 group,
+                                    [[maybe_unused]] const TensorRecord* t) {
+    ((l.groups[group].rule == kIds
+          ? call_rule<typename rules::Numbered<kIds>::Type, kCall>(l, group, t, *this)
+          : void()),
+     ...);
+  }
+};
+
+template <int... kIds>
 SCHUSS_INLINE void stage(const Launch& l, int which) {
-  BlockTeam team;
+  StageTeam<kIds...> team;
   run_stage(Stage(which), l, blockIdx.x, team);
 }
 

@@ -2,9 +2,10 @@
 ///
 /// It runs on the device that holds the tensors, so the host never has to wait for a sum. A Team is the
 /// threads that run it together: one on the CPU, a block on CUDA. It has `rank`, `size`, `sync()`, and
-/// `sum(x)` and `max(x)`, whose results every member gets.
+/// `sum(x)` and `max(x)`, whose results every member gets, and `call_user_rule`.
 #pragma once
 
+#include "decide/rule_calls.h"
 #include "decide/suspects.h"
 #include "rules/rules.h"
 
@@ -13,27 +14,12 @@ namespace schuss {
 /// min(1, limit / (norm + 1e-6)), as torch, OLMo, Megatron and DeepSpeed all have it. NaN stays NaN.
 SCHUSS_INLINE double clip_factor(double limit, double norm) { return lesser(limit / (norm + 1e-6), 1.0); }
 
-SCHUSS_INLINE rules::Step rule_step(const Launch& l, const TensorRecord& t) {
-  const GroupStep& group = l.group_steps[t.group];
-  return {.count = i64(*t.step),
-          .lr = group.lr,
-          .weight_decay = group.weight_decay * t.decay_factor,
-          .elements = double(t.whole.elements()),
-          .factored = t.line_state[0] != nullptr,
-          .counters = l.counters[t.group].values,
-          .scalars = t.scalars};
-}
-
-/// A group's options, with this step's values of those that follow a schedule.
-template <class Rule>
-SCHUSS_INLINE typename Rule::Options options_of(const Launch& l, i32 group) {
-  auto options = l.groups[group].options.get<typename Rule::Options>();
-  const auto set = [](double* option, double value) {
-    if (option != nullptr && value != kUnset) *option = value;
-  };
-  set(Rule::momentum_of(options), l.group_steps[group].momentum);
-  set(Rule::beta2_of(options), l.group_steps[group].beta2);
-  return options;
+/// Calls the group's rule. The team knows how to reach those that are not built in.
+template <RuleCall kCall, class Team>
+SCHUSS_INLINE void call_rule_of(const Launch& l, i32 group, const TensorRecord* t, Team& team) {
+  const i32 rule = l.groups[group].rule;
+  if (rule >= rules::All::kSize) return team.template call_user_rule<kCall>(l, group, t);
+  rules::All::at(rule, [&]<class Rule>(Rule) { call_rule<Rule, kCall>(l, group, t, team); });
 }
 
 SCHUSS_INLINE bool shares_counters(const Launch& l, i32 group) {
@@ -135,7 +121,8 @@ SCHUSS_INLINE void judge(const Launch& l) {
   }
 }
 
-SCHUSS_INLINE void decide_group(const Launch& l, i32 index) {
+template <class Team>
+SCHUSS_INLINE void decide_group(const Launch& l, i32 index, Team& team) {
   const GroupRecord& group = l.groups[index];
   const Report& report = *l.report;
   double values[GroupRecord::kSchedules] = {1, 1, 1, kUnset, kUnset};
@@ -156,9 +143,7 @@ SCHUSS_INLINE void decide_group(const Launch& l, i32 index) {
                           .beta2 = values[GroupRecord::kBeta2]};
   l.group_steps[index] = step;
   if (l.progress->clock.updates == report.clock.updates) return;
-  rules::All::at(group.rule, [&]<class Rule>(Rule) {
-    Rule::advance(options_of<Rule>(l, index), step.lr, l.counters[index].values);
-  });
+  call_rule_of<RuleCall::kAdvance>(l, index, nullptr, team);
 }
 
 /// OLMo's clipping against a running average of the tensor's own norm. An average of 0 is one not yet set,
@@ -175,7 +160,8 @@ SCHUSS_INLINE double clip_adaptively(const Launch& l, const TensorRecord& t, Ten
 }
 
 /// Returns the tensor's clip factor, or kUnset if it is not clipped by a norm.
-SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
+template <class Team>
+SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t, Team& team) {
   const StepRecord& step = *l.step;
   const GroupRecord& group = l.groups[t.group];
   TensorStep& out = l.tensor_steps[t.id];
@@ -210,9 +196,7 @@ SCHUSS_INLINE double decide_tensor(const Launch& l, const TensorRecord& t) {
     *t.average_started = 1;
   }
   out.noise_key = formats::noise_key(group.seed + u64(l.pass), u32(t.id), u64(*t.step));
-  rules::All::at(group.rule, [&]<class Rule>(Rule) {
-    out.coefficients.set(Rule::prepare(options_of<Rule>(l, t.group), rule_step(l, t)));
-  });
+  call_rule_of<RuleCall::kPrepare>(l, t.group, &t, team);
   return adaptive || group.max_grad_norm != kUnset ? factor : kUnset;
 }
 
@@ -226,13 +210,13 @@ SCHUSS_INLINE void decide(const Launch& l, Team& team) {
   team.sync();
   if (l.report->has_new_notice) post_skip(l, team);
   if (l.step->kind != StepRecord::kNextPart) {
-    for (i32 i = team.rank; i < l.group_count; i += team.size) decide_group(l, i);
+    for (i32 i = team.rank; i < l.group_count; i += team.size) decide_group(l, i, team);
   }
   team.sync();
   double clipped = 0;
   double clippable = 0;
   for (i32 i = team.rank; i < l.tensor_count; i += team.size) {
-    const double factor = decide_tensor(l, l.tensors[i]);
+    const double factor = decide_tensor(l, l.tensors[i], team);
     clippable += factor != kUnset ? 1 : 0;
     clipped += factor != kUnset && factor < 1 ? 1 : 0;
   }

@@ -82,52 +82,12 @@ SCHUSS_INLINE void combine(const Launch& l, i64 number, Team& team) {
   }
 }
 
-template <class Rule, class Team>
-SCHUSS_INLINE void settle_lines(const Launch& l, const TensorRecord& t, const typename Rule::Coefficients& c,
-                                Team& team) {
-  const auto [matrices, rows, columns] = t.whole;
-  for (i64 matrix = 0; matrix < matrices; ++matrix) {
-    float* state = t.line_state[0] + matrix * rows;
-    i64 line = t.lines + matrix * rows;
-    double sum = 0;
-    for (i64 i = team.rank; i < rows; i += team.size) {
-      sum += state[i] = Rule::line(state[i], float(l.line_totals()[line + i] / double(columns)), c);
-    }
-    const auto mean = float(team.sum(sum) / double(rows));
-    for (i64 i = team.rank; i < rows; i += team.size)
-      l.line_factors[line + i] = Rule::row_factor(state[i], mean, c);
-
-    state = t.line_state[1] + matrix * columns;
-    line = t.lines + matrices * rows + matrix * columns;
-    for (i64 i = team.rank; i < columns; i += team.size) {
-      state[i] = Rule::line(state[i], float(l.line_totals()[line + i] / double(rows)), c);
-      l.line_factors[line + i] = Rule::column_factor(state[i], c);
-    }
-  }
-}
-
 /// Hands a pass's sums to the rule. One team per job.
 template <class Team>
 SCHUSS_INLINE void settle(const Launch& l, i64 number, Team& team) {
   const TensorRecord& t = l.tensors[l.jobs[number].tensor];
-  const GroupRecord& group = l.groups[t.group];
-  TensorStep& step = l.tensor_steps[t.id];
-  if (!step.active || t.whole.elements() == 0) return;
-  rules::All::at(group.rule, [&]<class Rule>(Rule) {
-    auto coefficients = step.coefficients.get<typename Rule::Coefficients>();
-    if constexpr (Rule::kLines[0] != nullptr) {
-      if (l.line_sums) settle_lines<Rule>(l, t, coefficients, team);
-    }
-    team.sync();
-    if (team.rank != 0) return;
-    double sums[rules::kMaxSums] = {};
-    for (int i = 0; i < rules::kMaxSums; ++i) {
-      if ((l.columns >> (column::kRuleSums + i) & 1) != 0) sums[i] = l.sum(column::kRuleSums + i, t.id);
-    }
-    Rule::settle(coefficients, options_of<Rule>(l, t.group), rule_step(l, t), l.pass,
-                 Rule::kGlobalSums ? l.report->rule_sums.values : sums);
-    step.coefficients.set(coefficients);
-  });
+  if (l.tensor_steps[t.id].active && t.whole.elements() > 0)
+    call_rule_of<RuleCall::kSettle>(l, t.group, &t, team);
 }
 
 /// One team per Undo::kChunk elements.

@@ -98,6 +98,7 @@ struct TensorRecord {
   i64 lines;  ///< Where its row sums, then column sums, start among all line sums; likewise its factors.
   i32 id, group;
   u32 sharded_over;  ///< One bit per mesh axis.
+  u8 dimensions;
   bool has_grad;
   bool counted;  ///< In the global norm; false for a copy that another rank counts.
   bool restart;  ///< Its moments are new, so its count starts again.
@@ -209,7 +210,6 @@ SCHUSS_INLINE constexpr double combine(int column, double a, double b) {
 
 /// What `decide` tells the update sweep about one tensor.
 struct alignas(8) TensorStep {
-  Opaque<64> coefficients;
   float grad_scale;  ///< Unscales, clips and negates in one multiplication.
   float grad_limit;
   u32 noise_key;
@@ -217,6 +217,7 @@ struct alignas(8) TensorStep {
   float count;
   modifiers::Averaging averaging;
   bool active;
+  Opaque<128> coefficients;  ///< Last, since most rules touch only their start.
 };
 
 struct GroupStep {

@@ -82,7 +82,8 @@ SCHUSS_INLINE V grad_with_l2(const Element<V>& e, float weight_decay) {
 struct Step {
   i64 count;  ///< Updates of this tensor, this one included.
   double lr, weight_decay;
-  double elements;         ///< In the whole tensor.
+  double elements;  ///< In the whole tensor.
+  int dimensions;
   bool factored;           ///< The tensor has row and column state.
   const double* counters;  ///< The group's, if the rule has any.
   float* const* scalars;   ///< The tensor's, for `prepare` to move on.

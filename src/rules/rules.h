@@ -29,6 +29,12 @@ using All = TypeList<Sgd, Adam, Lion, Lamb, SophiaG, ScheduleFree<true>, Schedul
                      Matrix<false>, Matrix<true>, Adagrad, RmsProp, NAdam, RAdam, Adamax, Adadelta, Asgd,
                      Rprop, AdEmaMix, StableAdamW, RAdamScheduleFree, Prodigy>;
 
+/// The rule with this number. The source that NVRTC gets adds users' rules.
+template <int kId>
+struct Numbered {
+  using Type = TypeAt<kId, All>;
+};
+
 /// Those to which a trainer's `adam_beta1`, `adam_beta2` and `adam_epsilon` apply.
 using Adams =
     TypeList<Adam, ScheduleFree<true>, NAdam, RAdam, Adamax, AdEmaMix, StableAdamW, RAdamScheduleFree>;

@@ -33,6 +33,7 @@ ActiveStep::ActiveStep(Persistent& optimizer, std::span<const Group> groups,
     step_.measured |= p->matrix->sharded;
   }
   choose_queues(inputs);
+  for (DeviceQueue* queue : queues_) queue->backend().prepare_rules(optimizer.groups.compiled_rules());
   step_.devices = u16(queues_.size());
   step_.totalled = step_.measured && (queues_.size() > 1 || norm_group_ != nullptr);
   optimizer.parameters.attach_state(parameters_, !check_capture(groups, inputs));

@@ -8,6 +8,7 @@
 
 #include "decide/kernel_key.h"
 #include "decide/stages.h"
+#include "registry/rule_table.h"
 #include "schuss/tensor.h"
 
 namespace schuss {
@@ -33,7 +34,9 @@ class Backend {
   /// Sets `band_rows` and `strip_columns` from `extents`. Strips are whole blocks wide.
   virtual void cut(Job& job, const KernelKey& variant) const = 0;
   /// Does whatever could fail before a sweep can run.
-  virtual void prepare(const KernelKey& variant) = 0;
+  virtual void prepare(const KernelKey& variant, const RuleInfo& rule) = 0;
+  /// The same for the stages that follow, in which these rules may occur beside the built-in ones.
+  virtual void prepare_rules(CompiledRules rules) = 0;
   virtual void run(std::span<const Command> commands) = 0;
 
   /// Ordered with `run`, and does not wait. `from` may be reused at once.
@@ -53,6 +56,7 @@ inline void cut_evenly(Job& job, i64 elements) {
 std::unique_ptr<Backend> make_cpu_backend();
 std::unique_ptr<Backend> make_cuda_backend(int device);
 /// Compiles these sweeps and the stages into the cache, without a GPU, and returns their files.
-std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, int architecture);
+std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, CompiledRules rules,
+                                            int architecture);
 
 }  // namespace schuss

@@ -24,6 +24,7 @@ class GroupTable {
   [[nodiscard]] const Settings& operator[](std::size_t group) const { return *settings_[group]; }
   [[nodiscard]] std::span<const Settings* const> all() const { return settings_; }
   [[nodiscard]] const SharedSettings& shared() const { return shared_; }
+  [[nodiscard]] CompiledRules compiled_rules() const { return compiled_rules_; }
   /// A number that changes whenever the group's options call for another StorageLayout. It is never 0.
   [[nodiscard]] u64 structure(std::size_t group) const { return entries_[group].structure; }
 
@@ -44,6 +45,7 @@ class GroupTable {
   std::vector<Entry> entries_;
   std::vector<const Settings*> settings_;     ///< Empty until the entries are checked against each other.
   std::vector<const NamedRule*> user_rules_;  ///< Each definition that a group has had.
+  std::vector<const RuleInfo*> compiled_rules_;
   SharedSettings shared_;
   u64 structures_ = 0;
 };

@@ -64,7 +64,8 @@ void derive(BoundParameter& entry, const Parameter& p, const Settings& settings,
                   .local = layout.local,
                   .whole = layout.whole,
                   .first = layout.first,
-                  .id = entry.record.id};
+                  .id = entry.record.id,
+                  .dimensions = u8(layout.whole_shape.size())};
   if (settings.matrix) entry.record.decay_factor = settings.matrix->decay_factor_of(layout.whole_shape);
   entry.matrix.reset(settings.matrix ? new BoundMatrix{layout.shape, layout.whole_shape, is_owned(p),
                                                        std::vector<TensorView>(layout.owned.size())}
@@ -231,7 +232,7 @@ void ParameterTable::choose_kernels(BoundParameter& p, DeviceQueue& queue, std::
   if (found == kernels_.end()) {
     const std::vector<KernelKey> sweeps = p.kind.sweeps(operation, step.metrics);
     for (const KernelKey& key : sweeps) {
-      if (step.measured || !key.measure) queue.backend().prepare(key);
+      if (step.measured || !key.measure) queue.backend().prepare(key, *p.kind.rule);
     }
     kernels_.push_back({&queue, p.kind, std::string(operation), step.measured, step.metrics, sweeps});
     found = kernels_.end() - 1;

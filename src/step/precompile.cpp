@@ -39,7 +39,7 @@ std::vector<std::string> precompile(int architecture, const Options& options, DT
     throw Error("gradients must be float32, bfloat16 or float16. Choose one of those.");
   std::vector<KernelKey> variants;
   add_variants(options, weight, grad, values.at("metrics_every") != Value(0), variants);
-  return cache_cuda_kernels(variants, architecture);
+  return cache_cuda_kernels(variants, {&settings.rule, settings.rule->code ? 1U : 0U}, architecture);
 }
 
 }  // namespace schuss

@@ -32,8 +32,10 @@ if(NOT CMAKE_CROSSCOMPILING)
     --build-options -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
       -DCMAKE_EXE_LINKER_FLAGS=${link_options}
     --test-command train)
+  add_test(NAME own_rule COMMAND ${CMAKE_CURRENT_BINARY_DIR}/example/own_rule)
   set_tests_properties(install PROPERTIES FIXTURES_SETUP package)
-  set_tests_properties(example PROPERTIES FIXTURES_REQUIRED package
+  set_tests_properties(own_rule PROPERTIES FIXTURES_REQUIRED examples)
+  set_tests_properties(example PROPERTIES FIXTURES_REQUIRED package FIXTURES_SETUP examples
     PASS_REGULAR_EXPRESSION "It writes: point the skis straight down the hill and let the slope do the work"
     FAIL_REGULAR_EXPRESSION "Sanitizer|runtime error")
 endif()

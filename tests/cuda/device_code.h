@@ -21,9 +21,10 @@ void sweep(void* const* arguments) {
   schuss::cuda::sweep<kKey>(*static_cast<const Launch*>(arguments[0]));
 }
 
-template <class = void>
+template <int... kIds>
 void stage(void* const* arguments) {
-  schuss::cuda::stage(*static_cast<const Launch*>(arguments[0]), *static_cast<const int*>(arguments[1]));
+  schuss::cuda::stage<kIds...>(*static_cast<const Launch*>(arguments[0]),
+                               *static_cast<const int*>(arguments[1]));
 }
 
 }  // namespace emulated

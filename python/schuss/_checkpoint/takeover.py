@@ -55,8 +55,12 @@ def _is_of_another_rule(saved: Group, live: Group, rule: str, state: Mapping[Any
     takes an option that only another rule has, or a foreign option beside foreign state."""
     own, rules = _options_of(rule), _rules_by_option()
     name = saved.get("rule")
-    is_named = isinstance(name, str) and name in _engine.rule_names()
-    if is_named and _engine.rule_traits(str(name)).base != _engine.rule_traits(rule).base:
+    if isinstance(name, str) and name.lower() not in _engine.rule_names(with_users=True):
+        raise ValueError(
+            f"the state dict was saved under the rule {name!r}, which is not registered. A checkpoint holds "
+            "a rule's name and not its code, so import the module that defines it before loading."
+        )
+    if isinstance(name, str) and _engine.rule_traits(name).base != _engine.rule_traits(rule).base:
         return True
     foreign = {key for key in saved if rules[key] and key not in own and key not in live} - {*_SCHEDULER_KEYS}
     if "t_alpha" in saved and saved.get("alpha") == 0:  # bitsandbytes' Adam has AdEMAMix's keys too

@@ -26,6 +26,11 @@ def _options(groups: list[Group]) -> list[str]:
     return [*clips, *(f"'{key}' at {stated(key)!r}" for key in _SHARED)]
 
 
+def _rule_name(rule: str) -> str:
+    digest = _engine.rule_digest(rule)
+    return f"{rule} with the digest {digest}" if digest else rule
+
+
 def _matrix_options(group: Group, rule: str) -> list[str]:
     """The owner applies its own to every rank's part, and they decide who that is."""
     rule, free = group.get("rule", rule), {"rule", "lr", "weight_decay", *_engine.engine_defaults()}
@@ -44,7 +49,7 @@ def _parameters(plan: RankPlan, groups: list[Group], rule: str, axis: Axis) -> l
         shape = placed.local_shard.whole if placed.local_shard else param.shape
         lines.append(
             f"{placed.name} ({'trainable' if param.requires_grad else 'frozen'} {dtype_name(param)} of shape "
-            f"{tuple(shape)}, {where}, {group.get('rule', rule)}{formats})"
+            f"{tuple(shape)}, {where}, {_rule_name(group.get('rule', rule))}{formats})"
         )
         if placed.courier:
             lines += [f"{key}={group[key]!r} for {placed.name}" for key in _matrix_options(group, rule)]

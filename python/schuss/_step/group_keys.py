@@ -10,10 +10,10 @@ from schuss._step.driver import Group
 
 @functools.cache
 def _foreign_options(rule: str) -> frozenset[str]:
-    """Those that another rule has, and this one lacks."""
-    names = _engine.rule_names()
-    if rule.lower() not in names:  # The step says what is wrong with it.
+    """Those that a built-in rule has, and this one lacks."""
+    if rule.lower() not in _engine.rule_names(with_users=True):  # The step says what is wrong with it.
         return frozenset()
+    names = _engine.rule_names()
     keys = {key for name in names for key in _engine.rule_defaults(name)} - {"max_lr"}  # also OneCycleLR's
     return frozenset(key for key in keys if not _engine.is_option(rule, key))
 
@@ -54,7 +54,11 @@ class GroupKeys:
 
     def _foreign_keys(self, group: Group) -> list[tuple[str, str]]:
         rule = str(group.get("rule", self._rule))
-        return [(rule, key) for key in sorted(_foreign_options(rule).intersection(group))]
+        return [
+            (rule, key)
+            for key in sorted(_foreign_options(rule).intersection(group))
+            if not _engine.is_option(rule, key)
+        ]
 
     def apply(self, groups: list[Group]) -> None:
         for number, group in enumerate(groups):

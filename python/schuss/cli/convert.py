@@ -4,6 +4,7 @@ import json
 
 import typer
 
+from schuss.cli._options import RulesOption
 from schuss.cli._recipe_file import (
     AsJson,
     Dialect,
@@ -25,6 +26,7 @@ def command(
     warmup_steps: WarmupSteps = None,
     settings: Settings = None,
     as_json: AsJson = False,
+    rules: RulesOption = None,
 ) -> None:
     """Print the recipe that a config stands for."""
     import yaml

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from schuss.cli._options import DeviceOption, output_option
+from schuss.cli._options import DeviceOption, RulesOption, output_option
 
 
 def command(
@@ -27,6 +27,7 @@ def command(
     ] = 0,
     device: DeviceOption = None,
     plot: Annotated[Path, output_option("Where to save the plot, a PNG.")] = Path("schuss-demo.png"),
+    rules: RulesOption = None,
 ) -> None:
     """Train a small GPT with schuss, with torch and with 8-bit state, or race recipes. Plot the losses."""
     from rich.console import Console

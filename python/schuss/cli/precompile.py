@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from schuss.cli._options import RulesOption
 from schuss.cli._recipe_file import Dialect, Settings, keywords, plain_warnings
 
 Group = dict[str, Any]
@@ -31,6 +32,7 @@ def command(
         list[str] | None,
         typer.Option(help="The parameters' type. Repeatable.", show_default="float32 and bfloat16"),
     ] = None,
+    rules: RulesOption = None,
 ) -> None:
     """Fill the cache of CUDA kernels without a GPU, as on a cluster's login node."""
     architectures = [_architecture(name) for name in arch]
@@ -45,8 +47,8 @@ def command(
 
     # Without a rank GaLore projects nothing, and its kernels are the same for every rank.
     groups: list[Group] = [
-        {"rule": rule} | ({"rank": 1} if _engine.is_option(rule, "rank") else {})
-        for rule in _engine.rule_names()
+        {"rule": rule} | ({"rank": 1} if _engine.rule_traits(rule).projected else {})
+        for rule in _engine.rule_names(with_users=True)
     ]
     if recipe or settings or dialect:
         with plain_warnings():

@@ -1,0 +1,1 @@
+"""From a user's torch function to the header text of a pointwise rule."""

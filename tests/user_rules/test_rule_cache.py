@@ -1,0 +1,125 @@
+"""When a user's rule is compiled, and where that is kept."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import schuss
+from own_rules import EXAMPLES
+from schuss import _engine
+from support import assert_same_bits, give_gradients, random_parameters, snapshot
+
+_factors = itertools.count(2)
+
+
+def new_rule():
+    """One that this process has not loaded."""
+    factor = next(_factors)
+
+    @schuss.rule(**{'a"; #include <b>': "signed"})
+    def uncached(g, p, s, t, *, scale=1.0):
+        return factor * scale * torch.tanh(g) / t
+
+    return factor
+
+
+def stepped(**options):
+    torch.manual_seed(0)
+    params = random_parameters([(300,)])
+    opt = schuss.Optimizer(params, "uncached", **options)
+    give_gradients(params)
+    opt.step()
+    return opt
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """Counts them, in an empty cache."""
+    log, compiler = tmp_path / "log", tmp_path / "c++"
+    log.touch()
+    compiler.write_text(f'#!/bin/sh\necho >> "{log}"\nexec {shutil.which("c++")} "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path / "a cache"))
+    return lambda: len(log.read_text())
+
+
+def test_no_number_compiles_again_and_no_name_reaches_the_compiler(compilations):
+    new_rule()
+    schuss.plan(torch.nn.Linear(2, 2), {"rule": "uncached"})
+    assert compilations() == 0
+    opt = stepped()
+    opt.param_groups[0].update(lr=0.5, scale=3.0, weight_decay=0.1)
+    opt.step()
+    stepped(scale=2.0, max_grad_norm=1.0, caution=True, metrics_every=1)
+    assert compilations() == 1
+    assert 'a"; #include <b>' in opt.state[opt.param_groups[0]["params"][0]]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("PATH", "/nowhere", r"no C\+\+ compiler on the PATH. Install g\+\+"),
+        ("CXX", "no-such-compiler", "CXX is 'no-such-compiler', which is no program"),
+        ("CXX", "false", "false' has failed. Set CXX"),
+    ],
+)
+def test_without_a_compiler_nothing_changes(variable, value, message, tmp_path, monkeypatch):
+    new_rule()
+    params = random_parameters([(3,), (3,)])
+    opt = schuss.Optimizer([{"params": params[:1]}, {"params": params[1:], "rule": "uncached"}])
+    give_gradients(params)
+    before = snapshot(opt)
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(
+        ValueError, match=rf"test_rule_cache.py:\d+: the rule 'uncached' cannot be .*{message}"
+    ):
+        opt.step()
+    assert_same_bits(snapshot(opt), before)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(s, marks=pytest.mark.slow) for s in _engine.instruction_sets()]
+)
+def test_every_instruction_set_gives_the_same_bits(name, monkeypatch):
+    new_rule()
+    expected = snapshot(stepped())
+    monkeypatch.setenv("SCHUSS_ISA", name)
+    assert_same_bits(snapshot(stepped()), expected)
+
+
+RUN = f"""
+import runpy, schuss, torch
+runpy.run_path({str(EXAMPLES / "adam_atan2.py")!r})
+p = torch.ones(5, requires_grad=True)
+p.grad = torch.ones(5)
+schuss.Optimizer([p], "adam_atan2", lr=0.5).step()
+assert abs(p[0].item() - (1 - 0.5 * 1.27 * torch.pi / 4)) < 1e-6
+"""
+
+
+def run(**environment):
+    subprocess.run([sys.executable, "-c", RUN], env=os.environ | environment, check=True)
+
+
+@pytest.mark.slow
+def test_later_processes_use_the_cache_unless_it_is_damaged_or_others_can_write_it(compilations, tmp_path):
+    run()
+    run()
+    run(CXX="", PATH="/nowhere")
+    assert compilations() == 1
+
+    (module,) = tmp_path.rglob("*.so")
+    module.write_bytes(module.read_bytes()[:5000])
+    run()
+    assert compilations() == 2
+    module.parent.chmod(0o777)
+    run()
+    assert compilations() == 3
