@@ -54,7 +54,7 @@ def test_adamw_in_python_gives_the_bits_of_the_built_in_rule(options, device):
     ours, built_in = trained(python_adamw.__name__, device, **options), trained("adamw", device, **options)
 
     assert_same_bits(snapshot(ours), snapshot(built_in))
-    assert ours.metrics() == built_in.metrics()
+    assert repr(ours.metrics()) == repr(built_in.metrics())  # An empty tensor has a NaN.
 
 
 def test_a_rule_with_a_sum_follows_its_function_as_the_options_change(device):
