@@ -46,6 +46,7 @@ detail::UserRule to_user_rule(nb::handle described) {
 
 void bind_user_rules(nb::module_& module) {
   module.def("register_traced_rule", &register_traced);
+  module.def("precompile_stages", &detail::precompile_stages);
   module.def("rule_names", &names_of_rules, nb::arg("with_users") = false);
   module.def("rule_digest", [](std::string_view rule) { return rule_traits(rule).digest; });
 }

@@ -18,7 +18,6 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int device) : gpu_(Gpu::at(device)) {
     const Gpu::Scope scope(gpu_);
-    stages_ = gpu_.stage_kernel({});
     notices_ = new (gpu_.pinned(ceil_div(sizeof(Notices), 64) * 64)) Notices{};
   }
 
@@ -48,7 +47,7 @@ class CudaBackend final : public Backend {
   }
 
   void prepare_rules(CompiledRules rules) override {
-    if (std::ranges::equal(rules, rules_)) return;
+    if (stages_ != nullptr && std::ranges::equal(rules, rules_)) return;
     const Gpu::Scope scope(gpu_);
     stages_ = gpu_.stage_kernel(rules);
     rules_.assign(rules.begin(), rules.end());
@@ -97,7 +96,7 @@ class CudaBackend final : public Backend {
  private:
   const LaunchOptions options_ = LaunchOptions::from_environment();
   Gpu& gpu_;
-  Function stages_;
+  Function stages_ = nullptr;
   std::vector<const RuleInfo*> rules_;  ///< Those that `stages_` has beside the built-in ones.
   Notices* notices_;
   Stream stream_ = nullptr;

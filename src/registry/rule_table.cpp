@@ -112,6 +112,13 @@ RuleInfo describe_matrix_rule(const matrix::Entry& entry) {
   return sweeps;
 }
 
+std::vector<const RuleInfo*> rules_with_code(std::vector<const RuleInfo*> rules) {
+  std::erase_if(rules, [](const RuleInfo* rule) { return !rule->code; });
+  std::ranges::sort(rules, {}, &RuleInfo::id);
+  rules.erase(std::ranges::unique(rules, {}, &RuleInfo::id).begin(), rules.end());
+  return rules;
+}
+
 std::span<const NamedRule* const> named_rules() { return RuleRegistry::instance().listing().rules; }
 
 std::vector<std::string_view> rule_names() { return RuleRegistry::instance().listing().names; }

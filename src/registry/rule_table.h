@@ -67,6 +67,8 @@ struct RuleInfo {
 /// Rules that have `code`, in the order of their ids.
 using CompiledRules = std::span<const RuleInfo* const>;
 
+std::vector<const RuleInfo*> rules_with_code(std::vector<const RuleInfo*> rules);
+
 /// `entry` has to last as long as the program.
 RuleInfo describe_matrix_rule(const matrix::Entry& entry);
 

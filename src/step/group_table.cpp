@@ -30,12 +30,9 @@ void GroupTable::read(std::span<const Group> groups) {
   for (const Entry& entry : entries_) all.push_back(&entry.settings);
   shared_ = shared_settings(all);
   settings_ = std::move(all);
-  compiled_rules_.clear();
-  for (const Settings* group : settings_) {
-    if (group->rule->code && std::ranges::count(compiled_rules_, group->rule->id, &RuleInfo::id) == 0)
-      compiled_rules_.push_back(group->rule);
-  }
-  std::ranges::sort(compiled_rules_, {}, &RuleInfo::id);
+  std::vector<const RuleInfo*> rules;
+  for (const Settings* group : settings_) rules.push_back(group->rule);
+  compiled_rules_ = rules_with_code(std::move(rules));
 }
 
 void GroupTable::parse(Entry& entry, const Options& options) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "schuss/detail/user_rule.h"
 #include "schuss/runtime.h"
 #include "step/backend.h"
 #include "step/sweep_kind.h"
@@ -39,7 +40,14 @@ std::vector<std::string> precompile(int architecture, const Options& options, DT
     throw Error("gradients must be float32, bfloat16 or float16. Choose one of those.");
   std::vector<KernelKey> variants;
   add_variants(options, weight, grad, values.at("metrics_every") != Value(0), variants);
-  return cache_cuda_kernels(variants, {&settings.rule, settings.rule->code ? 1U : 0U}, architecture);
+  return cache_cuda_kernels(variants, rules_with_code({settings.rule}), architecture);
+}
+
+std::vector<std::string> detail::precompile_stages(int architecture, const std::vector<std::string>& rules) {
+  std::vector<const RuleInfo*> all;
+  all.reserve(rules.size());
+  for (const std::string& name : rules) all.push_back(find_rule(name).rule);
+  return cache_cuda_kernels({}, rules_with_code(all), architecture);
 }
 
 }  // namespace schuss

@@ -49,4 +49,7 @@ struct TracedCode {
 /// Needs no compiler. Throws Error for a name that is taken, or a rule past the engine's limits.
 void register_traced_rule(const UserRule& rule, const TracedCode& code);
 
+/// Caches the CUDA kernel for the stages of an optimizer that has all these rules. Returns its file.
+std::vector<std::string> precompile_stages(int architecture, const std::vector<std::string>& rules);
+
 }  // namespace schuss::detail

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from schuss.cli import _recipe_file as shared
-from schuss.cli._options import output_option
+from schuss.cli._options import RulesOption, output_option
 
 if TYPE_CHECKING:
     from schuss._plan import Plan
@@ -51,6 +51,7 @@ def command(
     warmup_steps: shared.WarmupSteps = None,
     settings: shared.Settings = None,
     as_json: shared.AsJson = False,
+    rules: RulesOption = None,
     world_size: Annotated[int, typer.Option(min=1, help="How many ranks train the model.")] = 1,
     fsdp: Annotated[
         bool, typer.Option("--fsdp", help="FSDP2 shards the model. Otherwise each rank has all weights.")

@@ -58,6 +58,9 @@ def command(
     files = set(_engine.precompile(*jobs[0]))  # alone, as it has the kernels that the others share
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         files.update(*pool.map(lambda job: _engine.precompile(*job), jobs))
+    if recipe:  # An optimizer's users' rules share one kernel for its stages.
+        names = [group["rule"] for group in groups]
+        files.update(*(_engine.precompile_stages(number, names) for number in architectures))
     typer.echo(f"{len(files)} kernels are in {Path(files.pop()).parent}")
 
 
