@@ -4,6 +4,7 @@ import warnings
 from collections import OrderedDict
 from pathlib import Path
 
+import tomli
 import torch
 import yaml
 from torch import nn
@@ -15,7 +16,9 @@ SAMPLES = {path.stem: path for path in sorted(CONFIGS.iterdir())}
 
 
 def parsed(dialect):
-    return yaml.safe_load(SAMPLES[dialect].read_text())
+    return (tomli.loads if SAMPLES[dialect].suffix == ".toml" else yaml.safe_load)(
+        SAMPLES[dialect].read_text()
+    )
 
 
 def small_model():

@@ -4,9 +4,8 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 from omegaconf import OmegaConf
-from samples import SAMPLES, quietly
+from samples import SAMPLES, parsed, quietly
 
 import schuss
 
@@ -39,13 +38,15 @@ def respelt(value, key=None):
         return {k: respelt(v, k) for k, v in value.items()}
     if isinstance(value, list):
         return [respelt(item) for item in value]
+    if value is None:
+        return None
     return str(value).upper() if key in ("name", "type", "rule", "units", "lr_scheduler") else str(value)
 
 
 @pytest.mark.parametrize("dialect", sorted(SAMPLES.keys() - {"megatron"}))
 def test_quoted_values_any_letter_case_and_a_wandb_export_change_nothing(dialect):
     expected = schuss.load_recipe(SAMPLES[dialect]).to_dict()
-    config = yaml.safe_load(SAMPLES[dialect].read_text())
+    config = parsed(dialect)
     assert schuss.load_recipe(respelt(config)).to_dict() == expected
     export = {key: {"value": value} for key, value in config.items()} | {"_wandb": {"value": {}}}
     assert schuss.load_recipe(export).to_dict() == expected
@@ -98,7 +99,11 @@ BAD_FILES = {
     "optimizer for rule": ("optimizer: adamw\nlr: 1", "c.yaml", "a recipe, which has 'rule'"),
     "stray key of OLMo": ("rule: adamw\nmax_duration: 9", "c.yaml", "unknown key 'max_duration'"),
     "stray key of DeepSpeed": ("lr: 1\ngradient_clipping: 1", "c.yaml", "unknown key 'gradient_clipping'"),
-    "flags of transformers": ("--max_steps 9 --learning_rate 1", "c.txt", "'learning_rate' is no key"),
+    "flags of another program": ("--max_steps 9 --weight_decay 1", "c.txt", "'weight_decay' is no key"),
+    "a rate by Trainer's name": ("learning_rate: 1", "c.yaml", "unknown key 'learning_rate'"),
+    "torchtune": ("output_dir: a\noptimizer: {_component_: b}", "c.yaml", "Name the dialect"),
+    "toml repeat": ("[training]\nsteps = 1\nsteps = 2\n", "c", "not valid TOML.*line 3"),
+    "deep toml": ("a = " + "[" * 100_000, "c.toml", "32 levels"),
     "no file for DeepSpeed": ("--lr 1 --train-iters 9 --deepspeed", "c.txt", "Add --deepspeed_config"),
     "our typo": ("weight_decya: 0.1", "c.yaml", "weight_decya.*weight_decay"),
     "typo": ("optimizer: {name: adamw, weight_decya: 1}", "c.yaml", "optimizer.weight_decya.*'weight_decay'"),
@@ -181,7 +186,7 @@ def test_keywords_override_every_dialect(dialect):
         schuss.load_recipe(SAMPLES[dialect], weight_decya=0.5)
 
 
-@pytest.mark.parametrize("dialect", ["olmo", "olmo-core", "megatron", "deepspeed", "schuss"])
+@pytest.mark.parametrize("dialect", sorted(SAMPLES.keys() - {"cerebras", "protenix"}))
 def test_keywords_move_the_warm_up_and_the_horizon(dialect):
     recipe = schuss.load_recipe(SAMPLES[dialect], warmup_steps=50, total_steps=1000)
     assert recipe.lr_at(45) < recipe.lr_at(51) == pytest.approx(2e-3, rel=1e-3)
@@ -193,7 +198,7 @@ def test_a_parser_is_imported_only_for_a_file_that_needs_it(tmp_path):
     (tmp_path / "recipe.yaml").write_text("lr: 0.5")
     program = """
 import sys
-sys.modules.update(hjson=None, omegaconf=None, yaml=None)
+sys.modules.update(hjson=None, omegaconf=None, yaml=None, tomli=None, tree_sitter=None)
 import schuss, torch
 for recipe in ({"lr": 0.5}, "recipe.json", "recipe.yaml"):
     if recipe == "recipe.yaml":

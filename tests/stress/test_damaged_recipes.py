@@ -8,13 +8,12 @@ import warnings
 from pathlib import Path
 
 import pytest
-import yaml
 from capped import capped
 from mutations import ODD_VALUES, mutate, mutate_text
 from subjects import every_subject
 
 import schuss
-from dialects.samples import SAMPLES, small_model
+from dialects.samples import SAMPLES, parsed, small_model
 from pointwise_rules import advance, parameters, run, set_gradients
 from schuss import _engine
 
@@ -90,7 +89,7 @@ def outcomes(damaged, seeds):
 
 def damaged_config(dialect, folder):
     text, words, path = SAMPLES[dialect].read_text(), words_of(dialect), folder / SAMPLES[dialect].name
-    clean = text.replace("\\", "").split()[4:] if dialect == "megatron" else yaml.safe_load(text)
+    clean = text.replace("\\", "").split()[4:] if dialect == "megatron" else parsed(dialect)
 
     def damaged(rng):
         config, typed = copy.deepcopy(clean), text

@@ -11,9 +11,7 @@ import typer
 File = Annotated[Path, typer.Argument(help="A recipe, or another codebase's config.", metavar="FILE")]
 Dialect = Annotated[
     str | None,
-    typer.Option(
-        help="schuss, olmo, olmo-core, megatron, deepspeed, cerebras or protenix. By default, recognised."
-    ),
+    typer.Option(help="The codebase, such as megatron or axolotl. By default, it is recognised."),
 ]
 Rate = Annotated[float | None, typer.Option(help="The peak learning rate.")]
 TotalSteps = Annotated[int | None, typer.Option(help="The length of the run.")]

@@ -7,10 +7,22 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from schuss._recipe import Recipe
-from schuss.dialects import _cerebras, _deepspeed, _megatron, _olmo, _olmo_core, _protenix
+from schuss.dialects import (
+    _axolotl,
+    _cerebras,
+    _deepspeed,
+    _gpt_neox,
+    _llama_factory,
+    _megatron,
+    _olmo,
+    _olmo_core,
+    _protenix,
+    _torchtitan,
+    _transformers,
+)
 from schuss.dialects._context import Context
-from schuss.dialects._documents import has_flags, read_document, split_command_line
-from schuss.dialects._flags import read_flags
+from schuss.dialects._documents import read_document, read_words
+from schuss.dialects._flags import has_flags, read_flags
 from schuss.dialects._limits import check_limits
 from schuss.dialects._olmo_core_objects import ConfigObject, as_document
 from schuss.dialects._recognition import recognise, unwrap_export
@@ -27,6 +39,11 @@ _TRANSLATORS = {
     "deepspeed": _deepspeed.translate,
     "cerebras": _cerebras.translate,
     "protenix": _protenix.translate,
+    "gpt-neox": _gpt_neox.translate,
+    "torchtitan": _torchtitan.translate,
+    "transformers": _transformers.translate,
+    "axolotl": _axolotl.translate,
+    "llama-factory": _llama_factory.translate,
 }
 
 
@@ -37,8 +54,8 @@ def load_recipe(
 
     Args:
         source: a path, a parsed config or one of OLMo-core's objects, or a command line as a list or as text.
-        dialect: schuss, olmo, olmo-core, megatron, deepspeed, cerebras or protenix. By default it is
-            recognised by the content.
+        dialect: schuss, olmo, olmo-core, megatron, deepspeed, cerebras, protenix, gpt-neox, torchtitan,
+            transformers, axolotl or llama-factory. By default it is recognised by the content.
         fp16: whether the parameters are float16, for a config that leaves that to the model.
         keywords: override the config, or fill what it leaves open: `lr`, `total_steps`, `warmup_steps`, ...
 
@@ -55,9 +72,7 @@ def load_recipe(
     context = Context(keywords, path.parent if path else Path(), fp16)
     origin = f"{path}: " if path else ""
     try:
-        document = (
-            read_document(path) if path else split_command_line(source) if isinstance(source, str) else source
-        )
+        document = read_document(path) if path else read_words(source) if isinstance(source, str) else source
         config, is_flags = _as_config(document, context)
         dialect = dialect or recognise(config, is_flags)
         if dialect != "schuss":
@@ -88,6 +103,8 @@ def _as_config(document: Any, context: Context) -> tuple[Mapping[str, Any], bool
 def _translate(config: Mapping[str, Any], is_flags: bool, dialect: str, context: Context) -> Options:
     if is_flags and dialect == "protenix":
         config = _protenix.nest(config)
+    elif is_flags and dialect in ("transformers", "llama-factory"):
+        config = {flag.lstrip("-").replace("-", "_"): value for flag, value in config.items()}
     elif is_flags != (dialect == "megatron"):
         raise ValueError(f"It {'is' if is_flags else 'is not'} a list of flags. Choose another dialect.")
     if dialect == "schuss":

@@ -18,6 +18,7 @@ class Context:
 
     def __init__(self, keywords: Mapping[str, Any], folder: Path, fp16: bool | None) -> None:
         self.keywords = keywords
+        self.auto = keywords  # What fills DeepSpeed's "auto".
         self.folder = folder
         self.fp16 = fp16  # Whether the parameters are float16, if known.
         self.warnings: dict[str, None] = {}

@@ -1,12 +1,16 @@
 """DeepSpeed's ds_config."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from schuss._recipe import rule_defaults
 from schuss.dialects import _harmless_keys
 from schuss.dialects._context import Context
 from schuss.dialects._deepspeed_schedules import rate_and_schedule
+from schuss.dialects._documents import read_document
 from schuss.dialects._matrices import split
 from schuss.dialects._section import Keys, Options, Section, config_error
 from schuss.dialects._torch_rules import TORCH_RULES, torch_rule
@@ -84,6 +88,39 @@ def engine_options(document: Mapping[str, Any], context: Context) -> Options:
     return _engine_options(_filled({**document, "optimizer": None, "scheduler": None}, context), context)
 
 
+def over_trainer(document: Mapping[str, Any], recipe: Options, auto: Options, context: Context) -> Options:
+    """Trainer's recipe, with the config's optimizer and scheduler in the place of its own."""
+    context.auto = {**auto, **context.keywords}
+    config = _filled(document, context)
+    if "optimizer" in config:
+        return {"schedule": recipe["schedule"]} | translate(document, context)
+    if "scheduler" in config:
+        recipe = recipe | rate_and_schedule(config.section("scheduler"), recipe, context)
+    return recipe | _engine_options(config, context)
+
+
+@contextmanager
+def named_config(holder: Section, key: str, context: Context) -> Iterator[Mapping[str, Any]]:
+    """The config that another one holds or names. An error in the block says where it is."""
+    place, document = f"'{key}'", holder.get(key)
+    if not isinstance(document, Mapping):
+        stated = Path(holder.text(key))
+        path = next((path for path in (context.folder / stated, stated) if os.path.isfile(path)), None)
+        if path is None:
+            holder.fail(
+                key, f"names {stated}, which is neither beside this config nor in the current folder."
+            )
+        place = str(path)
+    try:
+        if not isinstance(document, Mapping):
+            document = read_document(Path(place))
+        if not isinstance(document, Mapping):
+            raise ValueError("It is no DeepSpeed config.")
+        yield document
+    except ValueError as error:
+        raise config_error(f"in {place}: {error}", getattr(error, "missing_key", None)) from None
+
+
 def _is_auto(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
 
@@ -95,7 +132,7 @@ def _filled(document: Mapping[str, Any], context: Context) -> Section:
         value: Any = document
         for key in keys:
             value = value.get(key) if isinstance(value, Mapping) else None
-        if _is_auto(value) and keyword not in context.keywords:
+        if _is_auto(value) and keyword not in context.auto:
             still_open[".".join(keys)] = keyword
     if still_open:
         keywords = ", ".join(dict.fromkeys(still_open.values()))
@@ -110,8 +147,8 @@ def _filled(document: Mapping[str, Any], context: Context) -> Section:
         if keys == ("scheduler", "params", "warmup_min_lr"):
             return 0
         if keys == ("gradient_clipping",):
-            return context.keywords["max_grad_norm"] or 0
-        return context.keywords[_AUTO[keys]] if keys in _AUTO else value  # type: ignore[index]
+            return context.auto["max_grad_norm"] or 0
+        return context.auto[_AUTO[keys]] if keys in _AUTO else value  # type: ignore[index]
 
     return Section(document, resolve=fill)
 

@@ -1,19 +1,20 @@
-"""Turns the text of a config into plain data: YAML, JSON, Hjson or the words of a command line."""
+"""Turns the text of a config into plain data: YAML, JSON, Hjson, TOML or the words of a command line."""
 
 import json
 import re
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from schuss.dialects._flags import has_flags, split_command_line
 from schuss.dialects._limits import TOO_DEEP
 
 MAX_BYTES = 4 * 2**20
 
 _FIRST_LINE = re.compile(r"^[ \t]*([^#\s].*)", re.MULTILINE)
 _YAML_START = re.compile(r"---|%YAML|- |\S+[ \t]*:(\s|$)")
-_FLAG = re.compile(r"(^|[\s\"'(])--[A-Za-z]")
+_TOML_START = re.compile(r"\[[A-Za-z_][\w.-]*\][ \t]*(#|$)|[A-Za-z_][\w.-]*[ \t]+=")
+_SCRIPT = re.compile(r"\A#!|^[ \t]*(\w+ +(-\w+ +)?)?\w+\+?=", re.MULTILINE)  # Or any with an assignment.
 
 
 def read_document(path: Path) -> Any:
@@ -29,25 +30,35 @@ def read_document(path: Path) -> Any:
 
     found = _FIRST_LINE.search(text)
     first = found[1] if found else ""
+    if path.suffix.lower() == ".toml" or _TOML_START.match(first):
+        return _read_toml(text)
     if first.startswith(("{", "[", "//", "/*")) and path.suffix.lower() not in (".yaml", ".yml"):
         return _read_json(text)
     if not first.startswith(("{", "[")) and not _YAML_START.match(first) and has_flags(text):
-        return split_command_line(text)
+        return read_words(text)
     from schuss.dialects._yaml import read_yaml
 
     return read_yaml(text)
 
 
-def has_flags(text: str) -> bool:
-    return _FLAG.search(text) is not None
+def read_words(text: str) -> list[str]:
+    """Those of a command line, or of the command that a shell script launches."""
+    if not _SCRIPT.search(text):
+        return split_command_line(text)
+    from schuss.dialects._scripts import read_script
+
+    return read_script(re.sub(r"\\[ \t]+$", r"\\", text, flags=re.MULTILINE))
 
 
-def split_command_line(text: str) -> list[str]:
-    """Splits as a shell would, and expands nothing."""
+def _read_toml(text: str) -> Any:
+    import tomli
+
     try:
-        return shlex.split(re.sub(r"\\[ \t]*$", "", text, flags=re.MULTILINE), comments=True)
-    except ValueError as error:
-        raise ValueError(f"It cannot be split into flags: {error}.") from None
+        return tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        raise ValueError(f"It is not valid TOML. {error}.") from None
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
 
 
 def _read_json(text: str) -> Any:

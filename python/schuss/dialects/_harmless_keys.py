@@ -33,7 +33,7 @@ gapmonitor gpumonitor gpumemorymonitor speedmonitor stabilitymonitor float8handl
 
 # With the flags of NVIDIA's Megatron-LM, and of the usual launchers.
 MEGATRON = """
--m -u -n -np -N --nproc* --nnodes --node* --master* --rdzv* --standalone --max?restarts --tee --redirects
+-m -u -p -n -np -N --nproc* --nnodes --node* --master* --rdzv* --standalone --max?restarts --tee --redirects
 --hostfile --num_gpus --num_nodes --include --exclude --launcher --rank --local?rank
 
 --num-* --*-num-layers --decoder-* --encoder-* --hidden-* --ffn-hidden-size --kv-* --q-lora-rank --qk-*-dim
@@ -107,8 +107,72 @@ EarlyExit HFCacheDir FlopUtilization Lora WeightCompression
 
 PROTENIX = """
 finetune project run_name base_dir *_interval eval_* iters_to_accumulate load_*checkpoint_path load_strict
-load_params_only skip_load_step use_wandb wandb_id seed deterministic* ema_* train_* test_* data esm model c_*
-mc_dropout_* n_blocks max_atoms_per_token no_bins sigma_data diffusion_* blocks_per_ckpt hidden_scale_up dtype
-triangle_* enable_* use_* find_unused_parameters skip_amp infer_setting inference_noise_scheduler
-sample_diffusion *_permutation loss loss_metrics_sparse_enable metrics
+load_params_only skip_load_step use_wandb wandb_id seed deterministic* ema_decay ema_mutable_param_keywords
+train_* test_* data esm model c_* mc_dropout_* n_blocks max_atoms_per_token no_bins sigma_data diffusion_*
+blocks_per_ckpt hidden_scale_up dtype triangle_* enable_* use_* find_unused_parameters skip_amp infer_setting
+inference_noise_scheduler sample_diffusion *_permutation loss loss_metrics_sparse_enable metrics
+"""
+
+# With those of TRL's trainers and scripts, and of releases before transformers 5.
+TRANSFORMERS = """
+nproc_per_node nnodes node_rank master_* rdzv_* standalone num_gpus num_processes m u _* output_dir
+overwrite_output_dir run_name project *seed do_* resume_from_checkpoint num_train_epochs *batch_size
+gradient_accumulation_steps average_tokens_across_devices label_* neftune_noise_alpha bf16* fp16_* tf32
+half_precision_backend *_checkpointing *_checkpointing_kwargs activation_offloading torch_* torchdynamo
+jit_mode_eval use_liger* liger_* use_cache use_cpu no_cuda use_ipex use_mps_device tpu_* log_* logging_*
+report_to disable_tqdm trackio_* include_* eval_* evaluation_strategy batch_eval_metrics prediction_loss_only
+save_* hub_* push_to_hub* enable_jit_checkpoint load_best_model_at_end metric_for_best_model greater_is_better
+ignore_data_skip restore_callback_states_from_checkpoint full_determinism accelerator_config
+parallelism_config dataloader_* remove_unused_columns train_sampling_strategy group_by_length
+length_column_name ddp* fsdp* local_rank debug skip_memory_metrics past_index mp_parameters ray_*
+use_legacy_prediction_loop predict_with_generate generation_* sortish_sampler
+
+env model_* tokenizer_* trust_remote_code dtype attn_implementation use_peft lora_* use_rslora use_dora
+load_in_* bnb_* use_bnb_nested_quant dataset* streaming test_split_size ignore_bias_buffers chat_template*
+*_token max_*length truncation_mode shuffle_dataset packing* padding_free pad_to_* *_loss loss_* *_coef
+*_coefficient disable_dropout precompute_ref_* ref_model* sync_ref_model ld_alpha f_divergence_type beta
+use_weighting discopop_tau *desirable_weight num_generations* num_iterations num_completions_to_print
+steps_per_generation temperature top_* min_p repetition_penalty cache_implementation use_vllm vllm_*
+vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min ds3_gather_for_generation epsilon
+epsilon_high delta sapo_* vespo_* reward_* importance_sampling_level multi_objective_aggregation scale_rewards
+mask_truncated_completions *entropy* max_tool_calling_iterations off_policy_mask_threshold
+use_bias_correction_kl cast_lm_head_to_fp32 use_transformers_* transformers_continuous_batching_config
+"""
+AXOLOTL = """
+base_model* cls_model_config revision_of_model processor_type num_labels reinit_weights strict plugins adapter
+peft* gptq* qat quantiz* llmcompressor unfrozen_parameters freeze_mm_modules full_finetune lisa_* num_epochs
+val_set_size test_datasets pretrain* sequence_len *sample_packing* *_sample_len max_packed_sequence_len
+train_on_inputs *tokens resize_token_embeddings* skip_prepare_dataset push_dataset_to_hub streaming_*
+shuffle_* curriculum_sampling hf_use_auth_token *float16 fp8* *attention *attn* flash_optimum *kernel*
+use_*moe experts_* tiled_mlp llama4_* dsv4_* nvfp4_* use_onebitllms compile device_map low_cpu_mem_usage
+experimental_* *_size expert_parallel_* use_ray rl rl_beta trl vllm ebft diffusion kto_* orpo_alpha dpo_*
+process_reward_model *eaft* *wandb* *swanlab* *mlflow* *comet* *otel* use_tensorboard *_per_epoch
+early_stopping_patience gc_steps auto_resume_from_checkpoints torchdistx_path
+"""
+LLAMA_FACTORY = """
+stage finetuning_type adapter_* additional_target create_new_adapter pissa_* oft_* freeze_* use_llama_pro
+mixture_of_depths quantization_* double_quantization flash_attn shift_attn rope_scaling use_unsloth*
+*liger_kernel *_kernels use_reentrant_gc use_kt kt_* pure_bf16 fp8* upcast_* resize_vocab *_tokens cache_dir
+template media_dir cutoff_len max_samples val_size mix_strategy interleave_probs buffer_size *packing
+train_on_prompt mask_history tokenized_path overwrite_cache preprocessing_* default_system enable_thinking
+image_* video_* audio_* pref_* dpo_* kto_* simpo_gamma ppo_* asft_alpha eaft_alpha *swanlab* compute_accuracy
+disable_shuffling early_stopping_steps apollo_* badam_* resources_per_worker placement_strategy
+"""
+
+TORCHTITAN = """
+job profiling metrics model parallelism activation_checkpoint compile quantize float8 mx comm
+memory_estimation fault_tolerance experimental validation debug
+"""
+TORCHTITAN_TRAINING = """
+dataset* dataloader *batch_size seq_len enable_cpu_offload mixed_precision_* gc_* compile seed deterministic
+"""
+
+GPT_NEOX = """
+*parallel* num_* *_size seq_length max_position_embeddings norm *_epsilon pos_emb rotary_* no_weight_tying
+gpt_j_* attention_* sparsity_config sliding_window_width gmlp_attn_dim activation mlp_multiple_of
+use_bias_in_* moe_* te_* make_vocab_size_divisible_by *init_method *_fusion *_dropout seed data_* *_data_paths
+*_data_weights split *_file tokenizer_type train_epochs checkpoint_* partition_activations
+synchronize_each_layer keep_last_n_checkpoints save load extra_save_iters override_lr_scheduler eval_* log_*
+*_dir *wandb* *comet* profile* memory_profiling* distributed_backend hostfile launcher deepspeed_slurm
+global_num_gpus comment
 """

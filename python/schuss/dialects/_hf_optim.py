@@ -57,6 +57,11 @@ def optim_name(arguments: Section, key: str = "optim") -> str:
     return name
 
 
+def adam_arguments(arguments: Section) -> Options:
+    beta1, beta2, eps = (arguments.number(*item) for item in _ADAM_ARGUMENTS.items())
+    return {"betas": [beta1, beta2], "eps": eps}
+
+
 def optim_options(
     arguments: Section, context: Context, key: str = "optim", projected: Options | None = None
 ) -> Options:
@@ -67,10 +72,11 @@ def optim_options(
     """
     name = optim_name(arguments, key)
     rule, extra = _RULES[name], _optim_args(arguments)
-    beta1, beta2, eps = (arguments.number(*item) for item in _ADAM_ARGUMENTS.items())
+    adam = adam_arguments(arguments)
+    beta1, beta2 = adam["betas"]
     options: Options = {"rule": rule}
     if rule in _TAKE_ADAMS_ARGUMENTS:
-        options |= {"betas": [beta1, beta2], "eps": eps}
+        options |= adam
     options |= extra.like(_PLAIN_ARGS.get(rule, {}))
 
     if rule == "lion":

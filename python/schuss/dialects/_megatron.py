@@ -1,12 +1,10 @@
 """Megatron-DeepSpeed's flags."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from schuss.dialects import _deepspeed, _harmless_keys
 from schuss.dialects._context import Context
-from schuss.dialects._documents import read_document
 from schuss.dialects._megatron_rules import RULE_FLAGS, rule_and_groups
 from schuss.dialects._megatron_schedules import schedules
 from schuss.dialects._section import Options, Section
@@ -121,20 +119,9 @@ def _from_deepspeed(flags: Section, context: Context) -> Options:
     if "--deepspeed_config" not in flags:
         flags.check_typos()
         flags.fail("--deepspeed", "takes clipping and loss scaling from a file. Add --deepspeed_config FILE.")
-    stated = Path(flags.text("--deepspeed_config"))
-    path = next((path for path in (context.folder / stated, stated) if path.is_file()), None)
-    if path is None:
-        flags.fail(
-            "--deepspeed_config", f"names {stated}, which is neither beside the flags nor in this folder."
-        )
     context.fp16 = flags.only_one("--fp16", "--bf16") == "--fp16"
-    try:
-        document = read_document(path)
-        if not isinstance(document, Mapping):
-            raise ValueError("It is no DeepSpeed config.")
+    with _deepspeed.named_config(flags, "--deepspeed_config", context) as document:
         return _deepspeed.engine_options(document, context)
-    except ValueError as error:
-        raise ValueError(f"in {path}: {error}") from None
 
 
 def _resuming(flags: Section, context: Context) -> Options:

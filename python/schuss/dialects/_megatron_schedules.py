@@ -51,13 +51,9 @@ class _Run:
         self.decays_in_tokens = "--lr-decay-tokens" in flags
         in_tokens = "--lr-warmup-tokens" in flags or self.decays_in_tokens
         in_steps = not by_samples and not in_tokens
-        batch = (
-            flags.count("--global-batch-size", 1, low=1)
-            if in_steps
-            else flags.count("--global-batch-size", low=1)
-        )
+        batch = 1 if in_steps else flags.count("--global-batch-size", low=1)
         tokens = flags.count("--seq-length", low=1) if in_tokens else 1
-        self.sample = 1 / batch if in_steps else tokens  # The length of one sample.
+        self._sample = None if in_steps else tokens
         self._suffix, self._item = (
             ("samples", tokens) if by_samples else ("iters", 1 if in_steps else batch * tokens)
         )
@@ -72,6 +68,11 @@ class _Run:
         if (steps := context.total_steps()) is not None:
             self.length = self._decay = self._horizon = self._end = self.clock.after(steps)
         self.warmup = self._warmup(context)
+
+    @property
+    def sample(self) -> float:
+        """The length of one sample. Few schedules in steps need it, and scripts often compute the batch."""
+        return float(self._sample or 1 / self._flags.count("--global-batch-size", 1, low=1))
 
     @property
     def horizon(self) -> int:

@@ -1,0 +1,10 @@
+model_name_or_path: tiny
+stage: sft
+finetuning_type: lora
+loraplus_lr_ratio: 4
+learning_rate: 2.0e-3
+weight_decay: 0.1
+lr_scheduler_type: cosine
+warmup_ratio: 0.3
+max_steps: 12
+bf16: true
