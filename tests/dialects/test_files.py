@@ -103,6 +103,8 @@ BAD_FILES = {
     "a rate by Trainer's name": ("learning_rate: 1", "c.yaml", "unknown key 'learning_rate'"),
     "torchtune": ("output_dir: a\noptimizer: {_component_: b}", "c.yaml", "Name the dialect"),
     "toml repeat": ("[training]\nsteps = 1\nsteps = 2\n", "c", "not valid TOML.*line 3"),
+    "empty toml": ("# nothing\n", "c.toml", "is empty"),
+    "toml from a web page": ("[training]\nsteps =\xa01", "c.toml", "Line 2 has a no-break space"),
     "deep toml": ("a = " + "[" * 100_000, "c.toml", "32 levels"),
     "no file for DeepSpeed": ("--lr 1 --train-iters 9 --deepspeed", "c.txt", "Add --deepspeed_config"),
     "our typo": ("weight_decya: 0.1", "c.yaml", "weight_decya.*weight_decay"),

@@ -27,12 +27,20 @@ def read_document(path: Path) -> Any:
         text = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"Byte {error.start} is not UTF-8 text. Save the file as UTF-8.") from None
+    try:
+        return _parse(text, path.suffix.lower())
+    except ValueError as error:
+        before, space, _ = text.partition("\xa0")  # An editor does not show it, and web pages are full of it.
+        line = before.count("\n") + 1
+        raise ValueError(f"{error} Line {line} has a no-break space." if space else str(error)) from None
 
+
+def _parse(text: str, suffix: str) -> Any:
     found = _FIRST_LINE.search(text)
     first = found[1] if found else ""
-    if path.suffix.lower() == ".toml" or _TOML_START.match(first):
+    if suffix == ".toml" or _TOML_START.match(first):
         return _read_toml(text)
-    if first.startswith(("{", "[", "//", "/*")) and path.suffix.lower() not in (".yaml", ".yml"):
+    if first.startswith(("{", "[", "//", "/*")) and suffix not in (".yaml", ".yml"):
         return _read_json(text)
     if not first.startswith(("{", "[")) and not _YAML_START.match(first) and has_flags(text):
         return read_words(text)
@@ -54,7 +62,7 @@ def _read_toml(text: str) -> Any:
     import tomli
 
     try:
-        return tomli.loads(text)
+        return tomli.loads(text) or None
     except tomli.TOMLDecodeError as error:
         raise ValueError(f"It is not valid TOML. {error}.") from None
     except RecursionError:

@@ -41,7 +41,7 @@ def read_script(text: str) -> list[str]:
     flags, _ = read_flags(launch)
     unsettled: set[str] = set()
     for other in commands:
-        if 2 * len(_flags(other) & _flags(launch)) > len(_flags(launch)):  # Another way to launch the run.
+        if 2 * len(flags.keys() & _flags(other)) > len(flags):  # Another way to launch the run.
             others, _ = read_flags(other)
             unsettled |= {flag for flag in flags | others if str(flags.get(flag)) != str(others.get(flag))}
     return [*launch, *map(Conditional, sorted(unsettled))]
