@@ -18,7 +18,8 @@ from schuss._recipe import Recipe
 from schuss._step.optimizer import Optimizer
 from schuss.dialects import RecipeSource, load_recipe
 from schuss.dialects._context import Context
-from schuss.dialects._hf_optim import DEFAULT_OPTIMS, FIXED_RATE, optim_name, optim_options
+from schuss.dialects._hf_optim import DEFAULT_OPTIMS, optim_name, optim_options
+from schuss.dialects._matrices import FIXED_RATE
 from schuss.dialects._section import Options, Section
 
 CLIPPING = {"max_grad_norm", "max_grad_norm_ratio", "max_grad_value"}

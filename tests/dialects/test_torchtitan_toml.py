@@ -1,4 +1,4 @@
-"""torchtitan's TOML. The releases that read it need an older torch, so the rates here are known answers."""
+"""torchtitan's TOML. Its current release reads none, so the rates here are known answers."""
 
 import math
 

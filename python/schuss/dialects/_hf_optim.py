@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from schuss.dialects._context import Context
-from schuss.dialects._matrices import split
+from schuss.dialects._matrices import FIXED_RATE, galore, split
 from schuss.dialects._section import Options, Section
 
 DEFAULT_OPTIMS = ("adamw_torch", "adamw_torch_fused")
@@ -47,7 +47,6 @@ _PLAIN_ARGS: dict[str, Options] = {
 }
 _TAKE_ADAMS_ARGUMENTS = ("adamw", "ademamix", "stableadamw", "adamwschedulefree", "radamschedulefree")
 _ADAM_ARGUMENTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
-FIXED_RATE: Options = {"relative_step": False, "scale_parameter": False}  # as Trainer runs Adafactor
 
 
 def optim_name(arguments: Section, key: str = "optim") -> str:
@@ -148,11 +147,10 @@ def _galore(rule: str, arguments: Section, extra: Section, context: Context) -> 
         "proj_type": extra.text("proj_type", "std"),
     }
     if rule == "galore_adafactor":
-        return options | FIXED_RATE | {"weight_decay": 0.0, "fallback": {"rule": "adafactor", **FIXED_RATE}}
+        return options | galore(rule, FIXED_RATE, context) | {"weight_decay": 0.0}
     is_8bit = rule == "galore_adamw8bit"
-    adam = context.like({"betas": [0.9, 0.999], "eps": 1e-8 if is_8bit else 1e-6})
-    fallback = adam | {"eps_before_correction": not is_8bit, "decay_after_update": True}
-    return options | adam | {"weight_decay": 0.01 if is_8bit else 0.0, "fallback": fallback}
+    adam = {"betas": [0.9, 0.999], "eps": 1e-8 if is_8bit else 1e-6}
+    return options | galore(rule, adam, context) | {"weight_decay": 0.01 if is_8bit else 0.0}
 
 
 def _projected(arguments: Section) -> Options:
