@@ -1,6 +1,7 @@
 """Ranks that hold different ideas of a step would wait for each other for ever. This tells them so first."""
 
 import hashlib
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -68,13 +69,13 @@ def _difference(lines: list[str], axis: Axis) -> str | None:
     return f"rank {axis.ranks[0]} has {first} where rank {axis.ranks[other]} has {second}"
 
 
-def check(plan: RankPlan, groups: list[Group], rule: str) -> None:
-    """Raises on every rank or on none."""
+def check(plan: RankPlan, groups: list[Group], rule: str, axes: Sequence[Axis]) -> None:
+    """Raises on every rank of `axes` or on none."""
     options = _options(groups)
     found = [
         _difference(options + ([] if axis is plan.stages else _parameters(plan, groups, rule, axis)), axis)
-        for axis in plan.everyone
+        for axis in axes
     ]
-    problem = first_problem(next(filter(None, found), None), plan.everyone if len(found) > 1 else ())
+    problem = first_problem(next(filter(None, found), None), axes if len(found) > 1 else ())
     if problem:
         raise ValueError(f"the ranks disagree: {problem}. Build the same model and optimizer on each.")

@@ -1,19 +1,19 @@
 """A step on one rank of many."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from schuss import _engine
 from schuss._distributed import agreement, buckets
-from schuss._distributed.collectives import Axis, largest
+from schuss._distributed.collectives import largest
 from schuss._distributed.owners import owned_state
 from schuss._distributed.rank_plan import LocalShard, PlacedParameter, RankPlan
+from schuss._distributed.reduction import Means, by_sharers, cut_first, mean_gradients
+from schuss._distributed.sent_gradients import FreedGradientTensor
 from schuss._step.driver import Group, Placement, Shard, StandIn, StepDriver, check_plain
 
 if TYPE_CHECKING:
@@ -75,51 +75,38 @@ def _placed_like(grad: Tensor, param: Tensor) -> Tensor:
     return values.wait() if hasattr(values, "wait") else values  # type: ignore[no-any-return]
 
 
-def _cut_first(tensor: Tensor, placed: PlacedParameter) -> Tensor:
-    assert placed.local_shard is not None
-    dim = placed.local_shard.cuts[0]
-    return tensor.detach().movedim(dim, 0) if dim else tensor.detach()
-
-
-def _by_sharers(parameters: Iterable[PlacedParameter]) -> Iterable[tuple[Axis, list[PlacedParameter]]]:
-    """Those under ZeRO-1, in sets that can share buckets."""
-    sets: dict[tuple[Axis, object], list[PlacedParameter]] = defaultdict(list)
-    for placed in parameters:
-        if placed.sharers is not None:
-            sets[placed.sharers, placed.seen].append(placed)
-    return ((sharers, found) for (sharers, _), found in sets.items())
-
-
 class ShardedDriver(StepDriver):
     def __init__(self, optimizer: "Optimizer", plan: RankPlan) -> None:
         super().__init__(optimizer)
         self.plan, self.axes, self.norm_group = plan, plan.axes, plan.norm_group
         self.placements = [_placement(placed) for placed in plan.parameters.values()]
-        self._means: dict[int, Tensor | None] = {}
+        self._means: Means = {}
 
     def step(self, engine: _engine.Engine, **inputs: Any) -> list[Tensor]:
         self._agree()
         try:
             if inputs.get("needs_grad", True) and any(group.get("reduce_grads") for group in self.groups):
-                reduced = [
-                    p for p in self.plan.parameters.values() if self.groups[p.group].get("reduce_grads")
-                ]
-                self._means = dict.fromkeys(id(placed.param) for placed in reduced)
-                for sharers, found in _by_sharers(placed for placed in reduced if placed.param.requires_grad):
-                    self._reduce(found, sharers)
+                self._means = self._mean_gradients()
             return super().step(engine, **inputs)
         finally:
             self._means = {}
 
+    def _mean_gradients(self) -> Means:
+        reduced = [p for p in self.plan.parameters.values() if self.groups[p.group].get("reduce_grads")]
+        early = self._optimizer._reduce_in_backward.means()
+        means = {id(p.param): early[id(p.param)] for p in reduced if id(p.param) in early}
+        return means | mean_gradients([p for p in reduced if id(p.param) not in early], self.groups)
+
     def _agree(self) -> None:
         if not self.plan.agreed:
-            agreement.check(self.plan, self.groups, self.rule)
+            agreement.check(self.plan, self.groups, self.rule, self.plan.everyone)
             self.plan.agreed = True
             self._drop_what_others_own()
 
     def only_zeros(self, grads: Sequence[Tensor]) -> bool:
         self._agree()
-        nonzero = bool(grads) and not super().only_zeros([local_tensor(grad) for grad in grads])
+        was_sent = any(isinstance(grad, FreedGradientTensor) for grad in grads)
+        nonzero = was_sent or (bool(grads) and not super().only_zeros([local_tensor(grad) for grad in grads]))
         own = torch.tensor([bool(grads), nonzero], dtype=torch.float32, device="cpu")
         return largest(own, self.plan.everyone).tolist() == [1, 0]
 
@@ -167,8 +154,8 @@ class ShardedDriver(StepDriver):
     def _write_back(self, stand_ins: list[StandIn]) -> None:
         super()._write_back(stand_ins)
         parameters = (self.plan.parameters[id(stand_in.param)] for stand_in in stand_ins)
-        for sharers, found in _by_sharers(placed for placed in parameters if placed.sharded_over):
-            buckets.gather([_cut_first(placed.param, placed) for placed in found], sharers)
+        for sharers, found in by_sharers(placed for placed in parameters if placed.sharded_over):
+            buckets.gather([cut_first(placed.param, placed) for placed in found], sharers)
 
     def _owned(self, placed: PlacedParameter) -> set[str]:
         return owned_state(placed.param, self.groups[placed.group], self.rule)
@@ -179,35 +166,3 @@ class ShardedDriver(StepDriver):
             if not placed.is_owner and (entries := self.state.get(placed.param)):
                 for key in self._owned(placed):
                     entries.pop(key, None)
-
-    def _grad(self, placed: PlacedParameter) -> Tensor | None:
-        main = (
-            getattr(placed.param, "main_grad", None) if self.groups[placed.group].get("main_grad") else None
-        )
-        grad = placed.param.grad if main is None else main
-        if grad is not None:
-            check_plain(grad, f"the gradient of {placed.name}")
-        return grad
-
-    def _reduce(self, parameters: list[PlacedParameter], sharers: Axis) -> None:
-        """Averages gradients over the ranks. A missing one counts as zeros, unless all ranks lack it."""
-        grads = [self._grad(placed) for placed in parameters]
-        has = torch.tensor([grad is not None for grad in grads], dtype=torch.int32, device="cpu")
-        anywhere = has.to(parameters[0].param.device, non_blocking=True, copy=True)
-        dist.all_reduce(anywhere, group=sharers.group)
-        # Reading the answer would wait for the GPU, and a rank that has every gradient knows it.
-        present = (has if has.all() else anywhere).tolist()
-
-        wholes, means = [], []
-        for placed, grad, count in zip(parameters, grads, present, strict=True):
-            param = placed.param
-            if not count or placed.local_shard is None:
-                continue
-            whole = param.new_zeros(()).expand(param.shape) if grad is None else grad
-            mean = self._means[id(param)] = param.new_empty(placed.local_shard.shape, dtype=torch.float32)
-            if placed.sharded_over:
-                wholes.append(_cut_first(whole, placed))
-                means.append(_cut_first(mean, placed))
-            else:
-                mean.copy_(sharers.gathered(whole.detach().float().reshape(1)).mean())
-        buckets.reduce_scatter(wholes, means, sharers)

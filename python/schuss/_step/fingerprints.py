@@ -2,7 +2,7 @@
 
 Version counters miss too much: a GradScaler's unscaling, foreach operators on DTensors, and writes through
 `.data`. The sum of the bits shows the smallest change. It wraps around, so it can miss a change of all signs
-or exponents, and those show in the mean and the deviation.
+or exponents, and those show in the least and the greatest value.
 """
 
 from collections.abc import Sequence
@@ -22,12 +22,13 @@ def can_take(values: Tensor) -> bool:
 def take(values: Tensor) -> Fingerprint:
     """It does not wait for the device."""
     bits = values.resolve_neg().view(_BITS[values.dtype])
-    return *torch.std_mean(values, correction=0), bits.sum(dtype=bits.dtype)
+    return *torch.aminmax(values), bits.sum(dtype=bits.dtype)
 
 
 def unchanged(before: Sequence[Fingerprint], now: Sequence[Tensor]) -> list[bool]:
-    """For tensors on one device, with one wait. One that is not finite counts as changed."""
+    """For tensors on one device, with one wait."""
     if not now:
         return []
     figures = zip(zip(*before, strict=True), zip(*map(take, now), strict=True), strict=True)
-    return torch.stack([torch.stack(old) == torch.stack(new) for old, new in figures]).all(0).tolist()
+    same = [torch.stack(old).isclose(torch.stack(new), 0, 0, equal_nan=True) for old, new in figures]
+    return torch.stack(same).all(0).tolist()

@@ -67,6 +67,7 @@ def take_inputs(optimizer: "Optimizer") -> tuple[Tensor | None, Tensor | None]:
 def _prepare(optimizer: "Optimizer", call: ScalerCall) -> bool:
     """Whether this call takes the fused route. On the other, the ranks agree on an overflow here."""
     _refuse_in_backward(optimizer)
+    optimizer._reduce_in_backward.join(optimizer)
     if not optimizer._has_scaled_a_loss and any(group.get("loss_scale") for group in optimizer.param_groups):
         raise ValueError(
             "the step would divide the gradients by 'loss_scale' as well as by the GradScaler's scale, but "

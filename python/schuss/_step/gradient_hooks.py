@@ -35,7 +35,7 @@ class GradientListener(Protocol):
 class GradientVersion:
     """Tells whether a gradient is still what a hook saw, without keeping it alive.
 
-    Accumulation, `GradScaler` and `clip_grad_norm_` show. A write through `.data` or a pointer does not.
+    It sees what torch's version counter sees. `fingerprints` is for the other writes.
     """
 
     def __init__(self, grad: Tensor) -> None:

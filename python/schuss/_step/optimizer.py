@@ -26,7 +26,7 @@ from schuss._checkpoint.callers import find_caller
 from schuss._checkpoint.options import Passed, keys_passed
 from schuss._distributed.collectives import is_distributed, mean_loss
 from schuss._distributed.process_groups import ProcessGroups
-from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload, offload_overlap
+from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload, offload_overlap, overlap
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 from schuss._step.gradient_hooks import GradientHooks
@@ -98,7 +98,8 @@ class Optimizer(torch.optim.Optimizer):
     def _hook_gradients(self) -> None:
         self._in_backward = in_backward.InBackward()
         self._offload_in_backward = offload_overlap.OffloadInBackward()
-        self._hooks = GradientHooks([self._in_backward, self._offload_in_backward])
+        self._reduce_in_backward = overlap.ReduceInBackward()
+        self._hooks = GradientHooks([self._reduce_in_backward, self._in_backward, self._offload_in_backward])
         self._hooks.claim(self)
 
     @property
@@ -152,6 +153,7 @@ class Optimizer(torch.optim.Optimizer):
             _groups.check_matrices(self.param_groups, self._rule)
             offload.check(self.param_groups)
             offload_overlap.check(self.param_groups)
+            overlap.check(self.param_groups)
             in_backward.check(self)
         except ValueError:
             self.param_groups.pop()
@@ -203,6 +205,7 @@ class Optimizer(torch.optim.Optimizer):
             state_dicts.write_progress(self._engine, self.param_groups)
             return
         self._admit_unfrozen()
+        self._reduce_in_backward.finish(self)
         if isinstance(loss, Tensor):
             loss = loss.detach()
         elif loss is not None:
@@ -215,6 +218,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._run(loss=loss, tokens=tokens, grad_scale=grad_scale, found_inf=found_inf)
         finally:
             self._hooks.after_step(self)
+        self._reduce_in_backward.release()
         self._usage_warnings.after_step(self.param_groups, self._has_hessian)
 
     @torch.compiler.disable
@@ -222,6 +226,7 @@ class Optimizer(torch.optim.Optimizer):
         """Averages the gradients, unscaled and clipped as in a step, into the Hessian of SophiaG groups."""
         if self._has_hessian():
             with _engine.Uninterrupted():
+                self._reduce_in_backward.finish(self)
                 self._run(operation="update_hessian")
                 self._usage_warnings.note_hessian()
 
@@ -399,6 +404,7 @@ class Optimizer(torch.optim.Optimizer):
         """torch.distributed.checkpoint has state made by a step with no rate and gradients of zero."""
         if graphs.is_capturing() or not all(group["lr"] == 0 for group in self.param_groups):
             return False
+        self._reduce_in_backward.join(self)
         grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
         return self._driver().only_zeros(grads)
 
