@@ -187,8 +187,20 @@ def test_old_spellings_are_translated_with_a_warning():
     assert set(option_by_name(recipe, "weight_decay").values()) == {0.01}
 
 
-@pytest.mark.parametrize("key", ["selective_updates", "record_update_metrics"])
-def test_what_schuss_lacks_is_refused_by_name(key):
+def test_the_norms_of_updates_are_among_the_metrics_under_another_name():
+    model, optimizer = (
+        small_model(),
+        {"name": "adamw", "record_update_metrics": True, "metrics_log_interval": 1},
+    )
+    with pytest.warns(UserWarning, match="update/NAME.norm"):
+        opt = schuss.build(model, {"optimizer": optimizer})
+    model(torch.arange(4)).sum().backward()
+    opt.step()
+    assert opt.metrics()["update/head.weight.norm"] > 0
+
+
+def test_what_schuss_lacks_is_refused_by_name():
+    key = "selective_updates"
     assert quietly({"optimizer": {"name": "adamw", key: False}}).to_dict()["rule"] == "adamw"
     with pytest.raises(ValueError, match=key):
         schuss.load_recipe({"optimizer": {"name": "adamw", key: True}})

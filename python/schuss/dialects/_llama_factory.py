@@ -49,7 +49,8 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
 
 def _rule(arguments: Section, context: Context) -> Options:
     """The first switch wins. Any later one stays unread, and so gets a warning."""
-    arguments.pass_over(*(key for key in ("use_galore", "use_muon") if arguments.data.get(key) is False))
+    if arguments.data.get("use_muon") is False:
+        arguments.pass_over("use_muon")
     if arguments.flag("use_galore"):
         return _galore(arguments, context)
     arguments.pass_over(*(key for key in arguments.unread() if key.startswith("galore_")))

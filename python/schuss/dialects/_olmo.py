@@ -65,7 +65,10 @@ def _rule(optimizer: Section, context: Context) -> Options:
     optimizer.refuse_if(
         "selective_updates", optimizer.flag("selective_updates"), "updates that pass over zero gradients"
     )
-    optimizer.refuse_if("record_update_metrics", optimizer.flag("record_update_metrics"), "norms of updates")
+    if optimizer.flag("record_update_metrics"):
+        context.warn(
+            optimizer, "record_update_metrics", "gives 'update/NAME.norm' in place of 'step/NAME.*'."
+        )
     return options
 
 

@@ -18,7 +18,8 @@ class ConfigObject(Protocol):
 
 def as_document(source: Any) -> Any:
     """`source` is an experiment, a train module or an optimizer, or a dictionary that holds such objects."""
-    if isinstance(source, Mapping) and any(isinstance(value, ConfigObject) for value in source.values()):
+    # Not any Mapping, since OmegaConf would resolve each value.
+    if isinstance(source, dict) and any(isinstance(value, ConfigObject) for value in source.values()):
         return _plain(source)
     if not isinstance(source, ConfigObject):
         return source

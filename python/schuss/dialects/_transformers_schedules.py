@@ -75,8 +75,9 @@ def trainers_schedule(
         arguments.fail(key, f"is {name}, {why}")
     if name.startswith("constant"):
         context.warn_of_unread(options)
-        warms_up = name == "constant_with_warmup" or context.warmup_steps() is not None
+        # Trainer also hands the warm-up to Schedule-Free itself.
         has_its_own = "schedule_free" in str(arguments.data.get("optim", arguments.data.get("optimizer")))
+        warms_up = name == "constant_with_warmup" or (context.warmup_steps() is not None and not has_its_own)
         if run.warmup and not warms_up and not has_its_own:
             context.warn(arguments, key, "is constant, which has no warm-up. constant_with_warmup has.")
         return _CLOCK.named("constant", run.warmup if warms_up else 0)
