@@ -73,3 +73,9 @@ def test_a_callback_is_known_by_its_class():
 def test_mmengines_optimizer_is_not_taken_for_deepspeeds():
     with pytest.raises(ValueError, match="not DeepSpeed's config"):
         schuss.load_recipe({"optimizer": {"type": "AdamW", "lr": 0.5, "weight_decay": 0.1}})
+
+
+@pytest.mark.parametrize("dialect", ["deepspeed", "olmo"])
+def test_a_stray_key_of_another_codebase_does_not_change_the_dialect(dialect):
+    config = parsed(dialect) | {"output_dir": "out", "num_epochs": 3}
+    assert f"({dialect}): Not known, so not read: 'output_dir', 'num_epochs'." in messages(config)

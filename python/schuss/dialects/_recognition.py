@@ -7,28 +7,25 @@ from schuss.dialects._olmo_core import OPTIMIZERS
 from schuss.dialects._section import is_list
 
 _TRAINERS = ("lr_scheduler_type", "per_device_train_batch_size", "num_train_epochs", "optim")
-_NEOX = ("train_iters", "lr_decay_iters", "lr_decay_style", "pipe_parallel_size", "num_attention_heads")
+_NEOX = ("train_iters", "lr_decay_iters", "lr_decay_style", "pipe_parallel_size")
 # The keys that give a dialect away. The first dialect with one of them wins.
-_SIGNS = {
-    "olmo-core": ("train_module.optim",),
-    "cerebras": ("trainer.init", "trainer.trainer.init", "optimizer.optimizer_type"),
-    "protenix": ("adam.beta1", "adam.use_adamw", "af3_lr_scheduler"),
+_SIGNS = (
+    ("olmo-core", ("train_module.optim",)),
+    ("cerebras", ("trainer.init", "trainer.trainer.init", "optimizer.optimizer_type")),
+    ("protenix", ("adam.beta1", "adam.use_adamw", "af3_lr_scheduler")),
     # Before those whose defaults would make a whole config of one stray key.
-    "schuss": ("rule", "lr", "schedule", "groups"),
-    "torchtitan": ("training.steps", "training.max_norm", "lr_scheduler.warmup_steps", "job", "model.flavor"),
-    "axolotl": ("base_model", "num_epochs", "sequence_len"),
-    "llama-factory": ("finetuning_type", "cutoff_len", "use_galore", "use_muon", "loraplus_lr_ratio"),
-    "transformers": (*_TRAINERS, "model_name_or_path", "output_dir"),
-    "gpt-neox": (*_NEOX, *(key.replace("_", "-") for key in _NEOX)),
-    "deepspeed": (
-        *("optimizer.type", "scheduler.type", "zero_optimization", "gradient_clipping"),
-        *("train_batch_size", "train_micro_batch_size_per_gpu"),
-    ),
-    "olmo": (
-        *("optimizer.name", "optimizer.learning_rate", "scheduler.t_warmup"),
-        *("global_train_batch_size", "max_duration"),
-    ),
-}
+    ("schuss", ("rule", "lr", "schedule", "groups")),
+    ("gpt-neox", (*_NEOX, *(key.replace("_", "-") for key in _NEOX))),
+    ("deepspeed", ("optimizer.type", "scheduler.type", "zero_optimization", "gradient_clipping")),
+    ("torchtitan", ("training.steps", "training.max_norm", "lr_scheduler.warmup_steps", "model.flavor")),
+    ("olmo", ("optimizer.name", "optimizer.learning_rate", "scheduler.t_warmup")),
+    ("axolotl", ("base_model", "num_epochs", "sequence_len")),
+    ("llama-factory", ("finetuning_type", "cutoff_len", "use_galore", "use_muon", "loraplus_lr_ratio")),
+    ("transformers", (*_TRAINERS, "model_name_or_path", "output_dir")),
+    # Other programs have these too.
+    ("deepspeed", ("train_batch_size", "train_micro_batch_size_per_gpu")),
+    ("olmo", ("global_train_batch_size", "max_duration")),
+)
 # The same for a command line, by how a flag starts. Any other is Megatron's.
 _FLAG_SIGNS = (
     ("protenix", ("--adam.", "--af3_lr_scheduler.")),
@@ -56,7 +53,7 @@ def recognise(config: Mapping[str, Any], is_flags: bool) -> str:
         return "olmo-core"
     if isinstance(config.get("optim"), Mapping):
         return "olmo-core"
-    fitting = (name for name, signs in _SIGNS.items() if any(_has(config, s.split(".")) for s in signs))
+    fitting = (name for name, signs in _SIGNS if any(_has(config, s.split(".")) for s in signs))
     dialect = next(fitting, "schuss")
     if dialect in ("schuss", "transformers", "llama-factory") and "optimizer" in config:
         raise ValueError(
