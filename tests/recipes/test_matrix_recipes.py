@@ -172,6 +172,33 @@ def test_an_entry_moves_a_parameter_to_the_other_side_and_to_that_sides_options(
     assert pick(options["lm_head.weight"], *keys) == ["muon", 0.02, 0.1, 1e-7, 0.95, 3]
 
 
+@pytest.mark.parametrize("has_bias", [True, False], ids=["beside others", "alone in the fallback"])
+def test_a_head_that_was_saved_among_the_hidden_matrices_starts_afresh_under_the_fallback(has_bias):
+    def run(head, lr=0.02):
+        layers = {"hidden": nn.Linear(4, 4, bias=has_bias), head: nn.Linear(4, 3, bias=False)}
+        model = nn.ModuleDict(layers).bfloat16()
+        for p in model.parameters():
+            p.grad = torch.ones_like(p)
+        return model, schuss.build(model, {"rule": "muon", "lr": lr, "fallback": {"lr": 1e-3}})
+
+    before, saver = run("last", lr=0.05)
+    saver.step()
+    saver.step()
+    saved = saver.state_dict()
+    saved["param_groups"][0]["param_names"] = ["hidden.weight", "score.weight"]  # as release 0.1.0 had it
+    model, opt = run("score")
+    with pytest.warns(UserWarning, match="^schuss") as caught:
+        opt.load_state_dict(saved)
+
+    assert '"score.weight". They start without moments' in str(caught[0].message)
+    head = opt.state[model.score.weight]
+    assert torch.equal(head["weight_remainder"], saver.state[before.last.weight]["weight_remainder"])
+    opt.step()
+    assert [(group["rule"], group["lr"]) for group in opt.param_groups] == [("muon", 0.05), ("adamw", 1e-3)]
+    assert [opt.state[p]["step"].item() for p in (model.hidden.weight, model.score.weight)] == [3, 1]
+    torch.testing.assert_close(head["exp_avg"], torch.full((3, 4), 0.1))
+
+
 def test_the_speedruns_options_are_in_a_group_only_where_they_are_stated():
     entries = [{"match": "up.weight", "renormalize": True}]
     options = options_of(Net(), {"rule": "muon", "beta2": 0.9, "groups": entries})

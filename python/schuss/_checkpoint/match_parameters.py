@@ -1,11 +1,13 @@
 """Works out which parameter of a state dict is which of the optimizer's."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from schuss._checkpoint.codes import unlocked
+from schuss._checkpoint.state import OPTIONAL
 from schuss._model import bare_names
 from schuss._step.driver import Group
 
@@ -42,7 +44,8 @@ def regroup(
     old = list(map(unlocked, checked_groups(saved)))
     sources = iter(_match(saved, live, bare_names(names) if names else _names(live), registered))
     members = [[next(sources) for _ in group["params"]] for group in live]
-    origins = [sorted({source.group for source in found}) for found in members]
+    moved = _moved_to_fallback(members, old, live)
+    origins = [sorted({source.group for source in found if source not in moved}) for found in members]
     groups = []
     for number, origin in enumerate(origins):
         if not origin and number < len(old) and not old[number]["params"]:
@@ -54,7 +57,29 @@ def regroup(
         }
         groups.append({**kept, "params": [source.key for source in members[number]]})
     groups[0] |= {key: group[key] for group in reversed(old) for key in WHOLE_RUN if key in group}
-    return {**saved, "param_groups": groups}
+    state = dict(saved["state"])
+    for key in (source.key for source in moved if state.get(source.key)):
+        state[key] = {name: entry for name, entry in state[key].items() if name in OPTIONAL} | {"step": 0}
+    return {**saved, "state": state, "param_groups": groups}
+
+
+def _moved_to_fallback(members: list[list[Source]], old: list[Group], live: list[Group]) -> set[Source]:
+    """The parameters that have left a matrix rule which others keep. Only such a rule has 'flatten'."""
+    matrix_rules = [group["rule"] for group in live if "flatten" in group and "rule" in group]
+    moved = {
+        source: name
+        for group, found in zip(live, members, strict=True)
+        for source, name in zip(found, group.get("param_names", ()), strict=False)
+        if "flatten" not in group and old[source.group].get("rule") in matrix_rules
+    }
+    if moved:
+        warnings.warn(
+            f"schuss: the saved run gave its matrix rule to {len(moved)} of the parameters that now have a "
+            f'pointwise one, such as "{min(moved.values())}". They start without moments. To go on as '
+            "before, name the matrix rule in an entry for them.",
+            stacklevel=2,
+        )
+    return set(moved)
 
 
 def _alike(key: str, groups: Sequence[Group]) -> bool:
