@@ -61,9 +61,16 @@ EMULATED_TESTS = PYTHON=$(PYTHON) tests/cuda/emulate $(PYTHON) -m pytest --cuda 
 test-emulated: build $(VENV)/.development
 	$(EMULATED_TESTS) -n logical --maxprocesses 4 --dist worksteal
 
-test-slow: build $(VENV)/.development
+test-slow: build $(VENV)/.development test-old-transformers
 	$(PYTHON) -m pytest -m slow
 	$(EMULATED_TESTS) -m slow
+
+# The Trainer's tests on the oldest transformers that works. The newer huggingface_hub's pytest plugin cannot load there.
+.PHONY: test-old-transformers
+test-old-transformers: build $(VENV)/.development
+	uv pip install --quiet --python $(VENV) --target $(VENV)/old-transformers --group old-transformers
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/old-transformers:$$PYTHONPATH \
+	  $(PYTHON) -m pytest -m '' tests/hosts/test_trainer*.py -k 'not distilgpt2'
 
 # These use the torch that is installed already, and no network. The most valuable stage comes first.
 GPU_PYTHON = $(shell command -v $(if $(filter file,$(origin PYTHON)),python3,$(PYTHON)))

@@ -48,7 +48,11 @@ def test_a_stock_trainer_takes_an_optimizer_that_is_built_already(trainers):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"gradient_accumulation_steps": 3}, {"lr_scheduler_type": "cosine", "warmup_steps": 0.5}],
+    [
+        {},
+        {"gradient_accumulation_steps": 3, "max_grad_norm": 0.1},
+        {"lr_scheduler_type": "cosine", "warmup_steps": 0.5},
+    ],
     ids=["plain", "accumulating", "cosine"],
 )
 def test_without_a_recipe_it_trains_as_the_stock_trainer_does(trainers, arguments):

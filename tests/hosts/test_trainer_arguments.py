@@ -2,11 +2,16 @@
 
 import sys
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from tiny_gpt2 import Trainers, assert_same_training, llama, logged, trained, transformers, weights
 
+import schuss
+from schuss.dialects._context import Context
+from schuss.dialects._hf_optim import optim_options
+from schuss.dialects._section import Section
 from support import assert_same_bits, snapshot
 
 slow = pytest.mark.slow
@@ -121,6 +126,31 @@ def test_galore_resumes_exactly(trainers, optim):
         return trained(trainers.ours(None, wide(), optim=optim, save_strategy="steps", **GALORE), resume)
 
     assert_same_bits(weights(run()), weights(run(trainers.folder / "checkpoint-3")))
+
+
+@pytest.mark.parametrize(
+    "targets",
+    ["all-linear", r".*\.mlp\..*", "lm_head", ["mlp", "k_proj"], [r".*attn.[qv]_proj"], [".*.up_proj"]],
+)
+def test_galores_layers_are_trainers_without_the_model_too_or_refused(trainers, targets):
+    pytest.importorskip("galore_torch")
+    arguments = GALORE | {"optim": "galore_adamw", "optim_target_modules": targets}
+    ours, stock = (make(None, llama(), **arguments) for make in (trainers.ours, trainers.stock))
+    names = {p: name for name, p in stock.model.named_parameters()}
+    expected = [names[p] for p in stock.create_optimizer().param_groups[1]["params"]]
+
+    def projected(optimizer):
+        return [
+            name for group in optimizer.param_groups if group.get("rank") for name in group["param_names"]
+        ]
+
+    assert projected(ours.create_optimizer()) == expected
+    read = partial(optim_options, Section(arguments), Context({}, trainers.folder, None))
+    if "[" in targets[0]:
+        with pytest.raises(ValueError, match="List the layers"):
+            read()
+    else:
+        assert projected(schuss.build(ours.model, read())) == expected
 
 
 def test_every_name_of_transformers_is_built_or_refused_with_the_list(trainers):

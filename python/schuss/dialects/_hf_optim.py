@@ -16,7 +16,7 @@ _RULES = {
         "adamw": (
             *(*DEFAULT_OPTIMS, "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_anyprecision"),
             *("adamw_torch_8bit", "adamw_torch_4bit", "adamw_8bit", "adamw_bnb_8bit"),
-            *("paged_adamw_32bit", "paged_adamw_8bit"),
+            *("adamw_apex_fused", "paged_adamw_32bit", "paged_adamw_8bit"),
         ),
         "lion": ("lion_32bit", "lion_8bit", "paged_lion_32bit", "paged_lion_8bit"),
         "ademamix": ("ademamix", "ademamix_8bit", "paged_ademamix_32bit", "paged_ademamix_8bit"),
