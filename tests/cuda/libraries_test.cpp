@@ -7,6 +7,7 @@
 #include <iostream>
 #include <type_traits>
 
+#include "compile/cache.h"
 #include "cuda/compiler.h"
 #include "toolkit.h"
 #include "training.h"
@@ -66,6 +67,16 @@ TEST(Compiler, GivesAKernelEvenIfTheCacheCannotBeWritten) {
   const cuda::Compiled compiled = cuda::compile(cuda::Source::of_sweep({.measure = true}), 90);
   EXPECT_TRUE(compiled.cubin.starts_with("\177ELF"));
   EXPECT_TRUE(compiled.file.empty());
+}
+
+TEST(Compiler, BuildsASweepOfARuleFromAHeaderOutsideTheTree) {
+  load_nvrtc();
+  const std::string text =
+      compile::read_file(std::filesystem::path(__FILE__).parent_path() / "../../examples/cpp/signum.h");
+  const RuleInfo rule = {.id = 1000, .code = std::make_shared<RuleCode>(RuleCode{"example::Signum", text})};
+  const RuleInfo* const rules[] = {&rule};
+  const auto source = cuda::Source::of_sweep({.rule = rule.id, .reads = 3, .writes = 3}, 0, rules);
+  EXPECT_TRUE(cuda::compile(source, 90).cubin.starts_with("\177ELF"));
 }
 
 TEST(Compiler, TakesTheNewestArchitectureThatRunsOnTheGpu) {

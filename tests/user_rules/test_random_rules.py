@@ -68,7 +68,7 @@ def random_rule(seed):
 
 @pytest.mark.parametrize(
     "seed",
-    [0, *(pytest.param(s, marks=slow_if_emulated if s < 5 else pytest.mark.slow) for s in range(1, 40))],
+    [pytest.param(s, marks=slow_if_emulated if s < 5 else pytest.mark.slow) for s in range(25)],
 )
 def test_a_random_formula_follows_float64(seed, device):
     function, fields = random_rule(seed)

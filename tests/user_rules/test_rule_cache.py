@@ -8,10 +8,12 @@ import sys
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import schuss
-from own_rules import EXAMPLES
+from own_rules import EXAMPLES, MOMENTS, python_adamw
 from schuss import _engine
+from schuss.cli import app
 from support import assert_same_bits, give_gradients, random_parameters, snapshot
 
 _factors = itertools.count(2)
@@ -123,3 +125,44 @@ def test_later_processes_use_the_cache_unless_it_is_damaged_or_others_can_write_
     module.parent.chmod(0o777)
     run()
     assert compilations() == 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("clang++") is None, reason="clang++ is not installed")
+def test_clang_gives_the_same_bits(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+
+    @schuss.rule(**MOMENTS)
+    def by_clang(g, p, s, t, *, betas=(0.9, 0.999), eps=1e-8):
+        return python_adamw(
+            torch.where(g != g, g.exp().atan2(p) ** p.log().tanh(), g), p, s, t, betas=betas, eps=eps
+        )
+
+    def trained(rule):
+        torch.manual_seed(0)
+        params = random_parameters([(16, 515)], dtype=torch.bfloat16)
+        opt = schuss.Optimizer(params, rule, weight_decay=0.1, state_dtype="int8")
+        for _ in range(3):
+            give_gradients(params)
+            opt.step()
+        return snapshot(opt)
+
+    assert_same_bits(trained("by_clang"), trained("adamw"))
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with a CUDA build of torch")
+def test_the_commands_run_a_file_of_rules(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCHUSS_CACHE_DIR", str(EXAMPLES.parents[1] / "build" / "kernels"))
+    rules, recipe = tmp_path / "rules.py", tmp_path / "recipe.yaml"
+    rules.write_text("import schuss\n@schuss.rule\ndef from_file(g, p, s, t):\n    return g.tanh()\n")
+    recipe.write_text("rule: from_file\n")
+
+    def command(*words):
+        return CliRunner().invoke(app, list(map(str, words)))
+
+    assert "--rules" in command("convert", recipe).output
+    assert "rule: from_file" in command("convert", recipe, "--rules", rules).output
+    done = command(
+        "precompile", "--arch", "sm_90", "--dtype", "float32", "--recipe", recipe, "--rules", rules
+    )
+    assert done.output.startswith("3 kernels are in"), done.output

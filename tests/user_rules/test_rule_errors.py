@@ -48,6 +48,7 @@ def define(folder, body, options="eps=1e-8", state='m="signed"', name="mine"):
         ("return g.to(torch.float16)", "computes in float32"),
         ("return math.sqrt(g)", "Write torch.sqrt"),
         ("return sum(g for _ in range(t))", "loop's count a constant"),
+        ("return g * {1: 0.5}.get(t, 1.0)", "needs a Python number"),
         ("return g * torch.ones(3)", "from outside the rule"),
         ("return s.v", r"'v' is not declared.*@schuss.rule\(m=..., v=\"signed\"\)"),
         ("s.v = g", "'v' is not declared"),

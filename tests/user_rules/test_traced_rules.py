@@ -19,7 +19,7 @@ BF16, FP16 = {"dtype": torch.bfloat16}, {"dtype": torch.float16}
 
 
 def case(name, *marks, **options):
-    return pytest.param(options, id=name, marks=[*marks, *(slow_if_emulated if name != "everything" else ())])
+    return pytest.param(options, id=name, marks=[*marks, *slow_if_emulated])
 
 
 FEATURES = [

@@ -62,7 +62,6 @@ class Traced:
     dtype = torch.float32
     device = torch.device("cpu")
     __array_ufunc__ = None  # NumPy's numbers then leave their operators to ours.
-    __hash__ = object.__hash__
 
     __add__, __radd__, __iadd__ = _operator("add"), _operator("add", reflected=True), _augmented("add")
     __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", reflected=True), _augmented("sub")
@@ -84,7 +83,7 @@ class Traced:
         "a rule sees one element at a time, so a tensor cannot be indexed. To choose elements, write "
         "torch.where(condition, a, b)."
     )
-    __float__ = __int__ = __index__ = __round__ = _refuse(
+    __float__ = __int__ = __index__ = __round__ = __hash__ = _refuse(
         "this needs a Python number, but the value changes from step to step. Keep it as it is, or pass it "
         "to a torch function or to one written as math.sqrt(x) is. Make a loop's count a constant."
     )
@@ -221,7 +220,7 @@ def call(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Traced:
             "only the state and the rule's own values may change in place. Return a direction u, and the "
             "engine does p <- p (1 - lr weight_decay) - lr u."
         )
-    target.node = result.node
+    target.node, target.has_shape = result.node, target.has_shape or result.has_shape
     return target
 
 
