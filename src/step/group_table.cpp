@@ -136,7 +136,11 @@ StepOutline GroupTable::outline(const StepInputs& inputs, i64 attempts) const {
       (shared_.skip_stated ? shared_.skip_nonfinite : by_norm || by_value || spikes || shared_.scales_loss);
   const i64 attempt = attempts + (step.kind == StepRecord::kNextPart ? 0 : 1);
   step.metrics = is_step && shared_.metrics_every > 0 && attempt % shared_.metrics_every == 0;
-  step.measured = step.needs_grad && (by_norm || step.skip_nonfinite || step.metrics) &&
+  // A part with a sharded matrix is measured, and the norm that is reported must be that of all parts.
+  const bool like_matrices =
+      inputs.part != StepInputs::whole && !inputs.axes.empty() &&
+      std::ranges::any_of(settings_, [](const Settings* s) { return s->matrix != nullptr; });
+  step.measured = step.needs_grad && (by_norm || step.skip_nonfinite || step.metrics || like_matrices) &&
                   std::ranges::find(outline.takes_part, true) != outline.takes_part.end();
   step.skip_sigma = shared_.skip_sigma;
   step.skip_window = shared_.skip_window;

@@ -16,7 +16,8 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.nn import Parameter
 
 import schuss
-from ranks import everything, gpt, on_device_ranks, on_ranks, run, spread, take_steps, whole
+from conftest import needs_gpu, slow_if_emulated
+from ranks import EMULATED, everything, gpt, on_device_ranks, on_ranks, run, spread, take_steps, whole
 from schuss._step import offload
 from support import assert_same_bits, parameters_of
 
@@ -66,7 +67,7 @@ def _follow_one_process(device, kinds, folder):
                 assert_same_bits(whole(read(opt, ours)), read(one, theirs))
         _resume(device, model, opt, one, kinds[0], folder / kind)
 
-        for options in WHOLE_TENSOR:
+        for options in WHOLE_TENSOR[:1] if EMULATED else WHOLE_TENSOR:
             (_, one), (_, opt) = run("one", **options), run(kind, device=device, offload=True, **options)
             for each in (one, opt):
                 take_steps(each, range(2))
@@ -164,6 +165,7 @@ def _run_all(device):
         check(device)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[needs_gpu, *slow_if_emulated])])
 def test_matrix_rules_and_share_norm_go_with_offload(device):
     on_device_ranks(device, 2, _run_all, device)
 
