@@ -184,6 +184,13 @@ void bind_engine(nb::module_& module) {
       .def("update", [](Engine& e, const Ids& ids) { e.run(&Optimizer::update, ids); })
       .def("finish", [](Engine& e) { e.run(&Optimizer::finish); })
       .def("metrics", [](Engine& e) { return e.run(&Optimizer::metrics); })
+      .def("report",
+           [](Engine& e) {
+             const std::optional<StepReport> report = e.run(&Optimizer::report);
+             if (!report) throw Error("there is no step to report on. Take one first.");
+             return nb::make_tuple(report->grad_squares ? to_tensor(*report->grad_squares) : nb::none(),
+                                   to_tensor(report->skipped), report->has_tensor_metrics);
+           })
       .def("take_warning", &Engine::take_warning)
       .def("loss_scale",
            [](Engine& e, const nb::list& groups) {

@@ -79,6 +79,14 @@ struct StepInputs {
 
 using Metrics = std::vector<std::pair<std::string, double>>;
 
+/// What a step has left on its device, as one element each.
+struct StepReport {
+  /// float64: the sum of the gradients' squares, before unscaling and clipping, if an option needed it.
+  std::optional<TensorView> grad_squares;
+  TensorView skipped;  ///< uint8, and 0 if the step was taken.
+  bool has_tensor_metrics = false;
+};
+
 /// Options and tensors are passed, and checked, anew at every step, so the caller may change them freely.
 /// Any Error is thrown before a weight or a state value changes. One thread at a time may use an Optimizer.
 class Optimizer {
@@ -116,6 +124,8 @@ class Optimizer {
 
   /// Of the last step; none while one has begun and not finished. It waits for the device.
   [[nodiscard]] Metrics metrics();
+  /// Of the last step, for work queued behind it. It never waits, and is valid until the next `begin`.
+  [[nodiscard]] std::optional<StepReport> report();
   /// Describes the latest skipped step or a failed decomposition, once. It never waits, so on a GPU it may
   /// know of a skip a step late.
   [[nodiscard]] std::optional<std::string> take_warning();

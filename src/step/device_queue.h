@@ -86,6 +86,7 @@ class DeviceQueue {
   void set_rule_sums(const RuleSums& sums);
   [[nodiscard]] Results results();
   [[nodiscard]] std::vector<TensorStep> tensor_steps();
+  [[nodiscard]] Report* report_on_device() const { return workspaces_[0].report(); }
   [[nodiscard]] TensorStep* tensor_steps_on_device() const { return workspaces_[0].tensor_steps(); }
   [[nodiscard]] RunValues run_values();
   void set_run_values(const RunValues& values);

@@ -134,6 +134,17 @@ Metrics LastStep::metrics(const ParameterTable& table) const {
   return out;
 }
 
+std::optional<StepReport> LastStep::report() const {
+  if (queues_.empty()) return std::nullopt;
+  DeviceQueue& queue = *queues_[0];
+  queue.use_current_stream();
+  Report* report = queue.report_on_device();
+  StepReport out = {.skipped = {&report->skip, {}, DType::uint8, queue.device()},
+                    .has_tensor_metrics = step_.metrics};
+  if (step_.measured) out.grad_squares = {&report->squares, {}, DType::float64, queue.device()};
+  return out;
+}
+
 std::optional<std::string> LastStep::take_warning(DeviceQueues& queues, const ParameterTable& table) {
   std::optional<std::string> skip = skip_warning_.take(queues, table);
   return skip ? skip : take_failed_decomposition(queues, table);

@@ -18,6 +18,7 @@ class LastStep {
                   std::size_t ids) const;
 
   [[nodiscard]] Metrics metrics(const ParameterTable& table) const;
+  [[nodiscard]] std::optional<StepReport> report() const;
   std::optional<std::string> take_warning(DeviceQueues& queues, const ParameterTable& table);
 
  private:

@@ -61,6 +61,10 @@ Metrics Optimizer::metrics() {
   return impl_->step && impl_->step->is_half_done() ? Metrics() : impl_->last.metrics(impl_->parameters);
 }
 
+std::optional<StepReport> Optimizer::report() {
+  return impl_->step && impl_->step->is_half_done() ? std::nullopt : impl_->last.report();
+}
+
 std::optional<std::string> Optimizer::take_warning() {
   return impl_->last.take_warning(impl_->queues, impl_->parameters);
 }
