@@ -163,6 +163,11 @@ nb::object Adapter::stand_in(const Held& held) const {
   return driver_.attr("stand_in")(held.parameter, nb::none(), held.group, describe(held));
 }
 
+void Adapter::call_driver(const char* method, std::size_t id, const nb::tuple& arguments) {
+  const Held& own = held(id);
+  driver_.attr(method)(id, own.parameter, own.group, describe(own), *arguments);
+}
+
 std::optional<TensorView> Adapter::find(std::size_t id, const char* name) {
   for (; prefetched_ <= position_[id]; prefetched_ += kBlock) prefetched(prefetched_, &Held::state);
   const Held& own = held(id);

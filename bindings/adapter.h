@@ -64,6 +64,9 @@ class Adapter final : public Allocator {
   /// torch's tensors for `parameters()`.
   [[nodiscard]] nb::list originals() const { return originals_; }
 
+  /// `driver.method(id, parameter, group, name, *arguments)`
+  void call_driver(const char* method, std::size_t id, const nb::tuple& arguments);
+
   std::optional<TensorView> find(std::size_t id, const char* name) override;
   TensorView create(std::size_t id, const StateSpec& spec, Device device) override;
   void convert(std::size_t id, const StateSpec& spec) override;

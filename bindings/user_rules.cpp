@@ -45,6 +45,7 @@ detail::UserRule to_user_rule(nb::handle described) {
 }
 
 void bind_user_rules(nb::module_& module) {
+  bind_user_matrix_rules(module);
   module.def("register_traced_rule", &register_traced);
   module.def("precompile_stages", &detail::precompile_stages);
   module.def("rule_names", &names_of_rules, nb::arg("with_users") = false);

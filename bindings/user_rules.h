@@ -10,5 +10,6 @@ namespace schuss::python {
 detail::UserRule to_user_rule(nanobind::handle described);
 
 void bind_user_rules(nanobind::module_& module);
+void bind_user_matrix_rules(nanobind::module_& module);
 
 }  // namespace schuss::python

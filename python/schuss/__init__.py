@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from schuss._rules.torch_classes import RAdam as RAdam
     from schuss._rules.torch_classes import RMSprop as RMSprop
     from schuss._rules.torch_classes import Rprop as Rprop
+    from schuss._rules.user_matrix import matrix_rule as matrix_rule
     from schuss._rules.user_pointwise import rule as rule
     from schuss._step.optimizer import Optimizer as Optimizer
     from schuss.dialects import load_recipe as load_recipe
@@ -84,6 +85,7 @@ _HOMES = {
     "check_rule": "_rules.check",
     "load_checkpoint": "_checkpoint.storage",
     "load_recipe": "dialects",
+    "matrix_rule": "_rules.user_matrix",
     "plan": "_plan",
     "rule": "_rules.user_pointwise",
     "save_checkpoint": "_checkpoint.storage",

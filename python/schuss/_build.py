@@ -10,6 +10,7 @@ from schuss._distributed.collectives import is_process_group
 from schuss._model import Inventory, Model
 from schuss._plan import Plan, Predicates, as_recipe, plan_of
 from schuss._recipe import Recipe
+from schuss._rules.user_matrix import finding_shapes
 from schuss._step.optimizer import Optimizer
 from schuss._step.recipe_groups import RecipeGroups
 from schuss.dialects import RecipeSource
@@ -45,7 +46,8 @@ def build_as(
     **process_groups: Any,
 ) -> _Built:
     """For a host that needs a subclass."""
-    planned = plan_of(inventory, recipe, predicates)
+    with finding_shapes(enabled=_log.isEnabledFor(logging.INFO)):  # which only the report needs
+        planned = plan_of(inventory, recipe, predicates)
     _refuse_shard_of_dtensors(planned)
     for warning in planned.warnings:
         warnings.warn(warning, stacklevel=3)

@@ -13,6 +13,7 @@ from schuss import _engine
 from schuss._distributed.collectives import is_process_group
 from schuss._model import Inventory, Model
 from schuss._recipe import Recipe
+from schuss._rules.user_matrix import finding_shapes
 from schuss._text import table
 from schuss.dialects import RecipeSource, load_recipe
 
@@ -79,7 +80,8 @@ class Plan:
             planned = plan_of(inventory, Recipe(recipe, **keywords), predicates) if keywords else self
             return [(group.options, [weights[name] for name in group.names]) for group in planned.groups]
 
-        return report(list(weights.values()), replan, world_size, fsdp, device)
+        with finding_shapes():
+            return report(list(weights.values()), replan, world_size, fsdp, device)
 
     def __str__(self) -> str:
         rows = [["group", "rule", "lr", "decay", "tensors", "elements", "state bytes", "entries", "members"]]
@@ -144,7 +146,8 @@ def plan(
     which replaces the selectors of the entries that give that tag.
     """
     inventory = Inventory(model)
-    return plan_of(inventory, as_recipe(recipe, inventory, keywords), predicates)
+    with finding_shapes():
+        return plan_of(inventory, as_recipe(recipe, inventory, keywords), predicates)
 
 
 def plan_of(inventory: Inventory, recipe: Recipe, predicates: Predicates | None) -> Plan:

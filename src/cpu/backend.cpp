@@ -66,7 +66,7 @@ class CpuBackend final : public Backend {
       for (i32 i = 0; c.stage == Stage::kDecide && i < c.launch.tensor_count; ++i) {
         __builtin_prefetch(c.launch.tensors[i].step);
       }
-      const bool light = c.stage != Stage::kFoldLines && !c.launch.line_sums;
+      const bool light = c.stage != Stage::kFoldLines && c.stage != Stage::kRecode && !c.launch.line_sums;
       for_each(c.teams, light ? kChunk : 2, [&](i64 number) {
         Team team = {{}, modules_};
         run_stage(c.stage, c.launch, number, team);

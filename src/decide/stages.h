@@ -5,6 +5,7 @@
 #include "decide/decide.h"
 #include "decide/global_sums.h"
 #include "decide/modifier_stages.h"
+#include "decide/recode.h"
 
 namespace schuss {
 
@@ -19,7 +20,8 @@ enum class Stage : u8 {
   kSettle,
   kFoldMatrices,
   kSettleModifiers,
-  kUndo
+  kUndo,
+  kRecode
 };
 
 /// From chunks to tensors. One team per job and column.
@@ -128,6 +130,8 @@ SCHUSS_INLINE void run_stage(Stage stage, const Launch& l, i64 number, Team& tea
       return settle_modifiers(l, number, team);
     case Stage::kUndo:
       return undo(l, number, team);
+    case Stage::kRecode:
+      return recode(l, number, team);
   }
 }
 

@@ -303,6 +303,16 @@ struct Undo {
   i64 elements, id;
 };
 
+/// Converts a matrix rule's moment to fp32, or back.
+struct Recode {
+  float* values;
+  void* words;
+  u32* scales;  ///< Null for bf16.
+  i64 columns;
+  u32 noise_key;
+  bool has_sign, encodes;
+};
+
 /// Teams per job in the stages that fold lines and matrices.
 constexpr int kLineTeams = 16;
 
@@ -335,6 +345,7 @@ struct Launch {
   u32 columns;
   bool line_sums;
   Undo undo;
+  Recode recode;
 
   [[nodiscard]] SCHUSS_INLINE double& sum(int column, i64 id) const { return sums[column * ids + id]; }
   [[nodiscard]] SCHUSS_INLINE double* line_totals() const { return sums + column::kCount * ids; }

@@ -29,6 +29,7 @@ class MatrixContext final : private Allocator {
   void use(LinearAlgebra& algebra, Device device, int threads);
   [[nodiscard]] LinearAlgebra& algebra() const { return *algebra_; }
 
+  [[nodiscard]] Allocator& host() const { return host_; }
   [[nodiscard]] Device device() const { return device_; }
 
   /// In floats, what each piece of working memory is rounded up to.

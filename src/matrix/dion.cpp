@@ -16,8 +16,7 @@ using enum LinearAlgebra::Operation;
 ///   Q <- R, with each column divided by its norm + epsilon        change = -sqrt(m / n) P Q'
 class Dion final : public Rule {
  public:
-  explicit Dion(OptionReader& option) : Rule(option, false) {
-    refuse_narrow_state(option);
+  explicit Dion(OptionReader& option) : Rule(option, false, kDionMoments) {
     sweeps.inner_momentum = 0.95;
     option.number("mu", sweeps.inner_momentum, Bound::kUpToOne);
     option.number("epsilon", epsilon_, Bound::kPositive);

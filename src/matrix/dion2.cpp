@@ -16,8 +16,7 @@ using rules::Bound;
 ///   change[K] = -k orth(M[K]), and 0 elsewhere        M[K] <- ef_decay M[K]
 class Dion2 final : public Rule {
  public:
-  explicit Dion2(OptionReader& option) : Rule(option, false), orth_(option, "polar_express") {
-    refuse_narrow_state(option);
+  explicit Dion2(OptionReader& option) : Rule(option, false, kDionMoments), orth_(option, "polar_express") {
     option.number("fraction", fraction_, Range{.low = 0, .high = 1, .open_low = true});
     sweeps.inner_momentum = 0.95;
     option.number("ef_decay", sweeps.inner_momentum, Bound::kUpToOne);

@@ -35,8 +35,9 @@ i64 aligned_floats(const Shape& shape) {
   return MatrixContext::kAlignment * ceil_div(shape.elements(), MatrixContext::kAlignment);
 }
 
-i64 copy_floats(const Shape& local, const Shape& whole, bool owned) {
-  return aligned_floats(local) + (owned && local != whole ? aligned_floats(whole) : 0);
+i64 copy_floats(const RoundMember& member) {
+  const i64 whole = member.owned && member.local != member.whole ? aligned_floats(member.whole) : 0;
+  return (member.rule->sweeps.copies_weight ? 2 : 1) * (aligned_floats(member.local) + whole);
 }
 
 void RoundMemory::make_room(const MatrixContext& context, std::span<const RoundMember> members,
@@ -48,7 +49,7 @@ void RoundMemory::make_room(const MatrixContext& context, std::span<const RoundM
   i64 update = 0;
   for (const std::size_t i : round) {
     const RoundMember& member = members[i];
-    copies += copy_floats(member.local, member.whole, member.owned);
+    copies += copy_floats(member);
     if (!member.owned) continue;
     const std::pair kind(member.rule, member.whole);
     if (std::exchange(known, kind) != kind) one = member.rule->memory_of(context, member.whole);

@@ -27,8 +27,9 @@ std::vector<Round> rounds_of(std::span<const RoundMember> members, Device device
 
 /// What the fp32 copy of a tensor takes of the block of working memory.
 i64 aligned_floats(const Shape& shape);
-/// The fp32 copy of this rank's part, and on the owner of a sharded matrix that of the whole.
-i64 copy_floats(const Shape& local, const Shape& whole, bool owned);
+/// The fp32 copy of this rank's part, and on the owner of a sharded matrix that of the whole. A rule that
+/// reads the weight has these twice.
+i64 copy_floats(const RoundMember& member);
 
 /// In floats, the most that any round takes.
 struct RoundMemory {

@@ -1,5 +1,6 @@
 #include "matrix/rule.h"
 
+#include <algorithm>
 #include <mutex>
 #include <set>
 #include <tuple>
@@ -19,13 +20,13 @@ Shape matrix_shape(const MatrixStack& part) {
 }  // namespace
 
 std::span<const Entry> entries() {
-  static constexpr Entry kEntries[] = {
+  static const Entry kEntries[] = {
       {"muon", 1e-3, 0.1, make_muon, "momentum_buffer"},
       {"normuon", 0.01, 0.01, make_normuon, "momentum"},
-      {"dion", 0.01, 0.01, make_dion},
-      {"dion2", 0.01, 0.01, make_dion2},
-      {"shampoo", 0.01, 0, make_shampoo},
-      {"soap", 3e-3, 0.01, make_soap},
+      {"dion", 0.01, 0.01, make_dion, nullptr, nullptr, kDionMoments},
+      {"dion2", 0.01, 0.01, make_dion2, nullptr, nullptr, kDionMoments},
+      {"shampoo", 0.01, 0, make_shampoo, nullptr, nullptr, kShampooMoments},
+      {"soap", 3e-3, 0.01, make_soap, nullptr, nullptr, kSoapMoments},
       {"galore_adamw", 1e-3, 0, make_galore_adamw, nullptr, "adam"},
       {"galore_adafactor", kUnset, 0, make_galore_adafactor, nullptr, "adafactor"},
   };
@@ -49,11 +50,31 @@ std::string_view without_part(std::string_view name) {
   return name.starts_with("part") ? name.substr(name.find('_') + 1) : name;
 }
 
+Rule::Rule(OptionReader& option, bool takes_tensors, std::span<const rules::Field> moments)
+    : cuts_(option, takes_tensors), moments_(moments) {
+  if (const Value* given = option.find("state_dtype")) state_dtype_ = *given;
+}
+
+const rules::Field* Rule::moment_named(std::string_view name) const {
+  const auto moment = std::ranges::find(moments_, name, &rules::Field::name);
+  return moment != moments_.end() ? &*moment : nullptr;
+}
+
+std::vector<StateSpec> Rule::stored_state(const Shape& matrix) const {
+  std::vector<StateSpec> specs;
+  for (const StateSpec& spec : state(matrix)) {
+    const rules::Field* moment = moment_named(spec.name);
+    std::ranges::copy(moment != nullptr ? moment_specs(*moment, spec.shape, state_dtype_) : std::vector{spec},
+                      std::back_inserter(specs));
+  }
+  return specs;
+}
+
 std::vector<StateSpec> Rule::state_of(const Shape& parameter) const {
   const std::vector<MatrixStack> all = parts(shape_only(parameter));
   std::vector<StateSpec> specs;
   for (std::size_t i = 0; i < all.size(); ++i) {
-    for (StateSpec spec : state(matrix_shape(all[i]))) {
+    for (StateSpec spec : stored_state(matrix_shape(all[i]))) {
       if (all.size() > 1) spec.name = interned("part" + std::to_string(i) + "_" + spec.name);
       if (all[i].count() > 1) spec.shape = stacked(all[i].count(), spec.shape);
       spec.owned = true;
@@ -87,7 +108,9 @@ WorkingMemory Rule::memory_of(const MatrixContext& context, const Shape& paramet
   // On the CPU, torch casts a result through a temporary.
   WorkingMemory all = {.host = context.device().kind == Device::cpu ? parameter.elements() : 0};
   for (const MatrixStack& part : parts(shape_only(parameter))) {
-    const auto [batch, update, host] = memory(context, matrix_shape(part));
+    auto [batch, update, host] = memory(context, matrix_shape(part));
+    if (is_narrow(state_dtype_) && !host_keeps_state)
+      update += std::ssize(moments_) * matrix_shape(part).elements();
     all = {all.batch + part.count() * batch, greater(all.update, update), greater(all.host, host)};
   }
   return all;
@@ -99,12 +122,30 @@ void Rule::prepare(MatrixContext& context, const Shape& parameter) const {
     context.prepare_pointwise(inner, inner_shape(matrix_shape(part)));
 }
 
+void Rule::update_decoded(MatrixContext& context, MatrixStep& step) const {
+  std::vector<Recoding> narrow;
+  for (auto& [name, view] : step.state.entries) {
+    const rules::Field* moment = moment_named(name);
+    if (moment == nullptr || view.dtype == DType::float32) continue;
+    StoredField stored = {view.tensor()};
+    if (view.dtype == DType::uint8) stored.scales = step.state[std::string(name) + "_scale"].tensor();
+    view = context.make(view.shape);
+    const u32 noise_key = formats::noise_key(step.seed, u32(narrow.size()), step.count);
+    step.recode(narrow.emplace_back(Recoding{view.tensor(), stored, moment->kind, false, noise_key}));
+  }
+  update(context, step);
+  for (Recoding& moment : narrow) {
+    moment.encodes = true;
+    step.recode(moment);
+  }
+}
+
 bool Rule::update_parameter(MatrixContext& context, const MatrixStep& parameter,
                             std::span<const TensorView> tensors) const {
   bool worked = true;
   u32 number = 0;
   for (const MatrixStack& part : parts(parameter.x)) {
-    const std::vector<StateSpec> specs = state(matrix_shape(part));
+    const std::vector<StateSpec> specs = stored_state(matrix_shape(part));
     for (i64 i = 0; i < part.count(); ++i) {
       MatrixStep step = parameter;
       step.x = part.matrix(i);
@@ -113,7 +154,7 @@ bool Rule::update_parameter(MatrixContext& context, const MatrixStep& parameter,
         const Shape& shape = specs[k].shape;
         step.state.entries.emplace_back(specs[k].name, View(tensors[k]).as(shape, i * shape.elements()));
       }
-      update(context, step);
+      update_decoded(context, step);
       worked &= !step.failed;
     }
     tensors = tensors.subspan(specs.size());
@@ -129,15 +170,6 @@ Options Rule::inner_with(double momentum, double beta2) const {
     options["beta1"] = momentum;
   }
   return options;
-}
-
-void Rule::refuse_narrow_state(const OptionReader& option) {
-  const Value* given = option.find("state_dtype");
-  const auto* text = given != nullptr ? given->get_if<std::string>() : nullptr;
-  if (text == nullptr || lowercase(*text) == "fp32") return;
-  throw Error("'state_dtype' is '" + *text +
-              "', but this rule works on its state as whole matrices and keeps it " +
-              "in fp32. Set 'state_dtype' only for the other groups; in a recipe, under 'fallback'.");
 }
 
 }  // namespace schuss::matrix

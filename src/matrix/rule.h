@@ -9,13 +9,16 @@
 
 #include "matrix/context.h"
 #include "matrix/cuts.h"
+#include "matrix/moments.h"
 #include "rules/matrix.h"
 
 namespace schuss::matrix {
 
 /// One matrix's step.
 struct MatrixStep {
+  std::size_t id;  ///< The parameter's.
   View x;
+  View weight;  ///< Only under `sweeps.copies_weight`.
   State state;
   i64 count;        ///< Updates of this parameter, this one included. Only for a rule that `needs_count`.
   TensorView rate;  ///< On the device: Adafactor's for a rule that has its rate, else 1.
@@ -24,10 +27,12 @@ struct MatrixStep {
   /// no momentum here, and under a schedule finds beta2 and 1 - beta2 in `beta2_on_device`.
   double momentum, beta2;
   std::optional<View> beta2_on_device;
+  double lr = 0, weight_decay = 0;  ///< Only for a rule that `needs_count`.
   /// Sets the dense `out` to `previous` if the step is skipped, or if `norm` is zero or not finite; the last
   /// counts as a failed decomposition. It does not wait. An empty View stands for zeros, or for no norm.
   std::function<void(const View& out, const View& previous, const View& norm)> undo_if_invalid;
-  bool failed = false;  ///< Set it if a decomposition fails.
+  std::function<void(const Recoding&)> recode;  ///< It does not wait.
+  bool failed = false;                          ///< Set it if a decomposition fails.
 };
 
 /// Upper bounds, in floats, for the step that needs most: the host cannot tell a refresh without waiting.
@@ -39,7 +44,8 @@ struct WorkingMemory {
 
 class Rule {
  public:
-  Rule(OptionReader& option, bool takes_tensors) : cuts_(option, takes_tensors) {}
+  /// `moments` is the state that `state_dtype` applies to. Only a rule that `needs_count` can have any.
+  Rule(OptionReader& option, bool takes_tensors, std::span<const rules::Field> moments = {});
   virtual ~Rule() = default;
 
   /// A whole parameter's state, which only its owner keeps. Throws as Cuts::parts does.
@@ -58,13 +64,14 @@ class Rule {
   virtual void update_batch(MatrixContext& /*context*/, std::span<const MatrixStack> /*parts*/) const {}
   /// Calls `update` for each matrix of a parameter. `state` is in the order of `state_of`. Returns whether
   /// all decompositions worked.
-  bool update_parameter(MatrixContext& context, const MatrixStep& parameter,
-                        std::span<const TensorView> state) const;
+  virtual bool update_parameter(MatrixContext& context, const MatrixStep& parameter,
+                                std::span<const TensorView> state) const;
 
   rules::MatrixOptions sweeps;
   /// It costs a wait for the GPU. A rule without it also runs on a skipped step, and has to undo that.
   bool needs_count = true;
-  bool idle_first_call = false;  ///< Its first call has a count of 0, and has to leave zeros.
+  bool idle_first_call = false;   ///< Its first call has a count of 0, and has to leave zeros.
+  bool host_keeps_state = false;  ///< The engine neither looks for what `state_of` names nor creates it.
   /// The pointwise rule that it runs, if any.
   Options inner;
   /// If not empty, these options make it this pointwise rule and nothing more.
@@ -84,20 +91,27 @@ class Rule {
   }
   /// `inner` with this step's betas. The second stays as it is if `beta2` is kUnset.
   [[nodiscard]] Options inner_with(double momentum, double beta2) const;
-  /// For a rule whose state is read by matrix products.
-  static void refuse_narrow_state(const OptionReader& option);
 
  private:
+  [[nodiscard]] const rules::Field* moment_named(std::string_view name) const;
+  /// `state`, with the moments in their storage format.
+  [[nodiscard]] std::vector<StateSpec> stored_state(const Shape& matrix) const;
+  /// `update`, on fp32 copies of the moments that are narrow.
+  void update_decoded(MatrixContext& context, MatrixStep& step) const;
+
   Cuts cuts_;
+  std::span<const rules::Field> moments_;
+  Value state_dtype_;
 };
 
 /// A rule as recipes know it.
 struct Entry {
   const char* name;
   double lr, weight_decay;  ///< Without an `lr`, it has Adafactor's rate.
-  std::shared_ptr<const Rule> (*make)(OptionReader&);
+  std::function<std::shared_ptr<const Rule>(OptionReader&)> make;
   const char* momentum = nullptr;  ///< The name of the state in its first sweep.
   const char* inner = nullptr;     ///< The pointwise rule that it runs, if its state has formats.
+  std::span<const rules::Field> moments = {};
 };
 
 std::span<const Entry> entries();

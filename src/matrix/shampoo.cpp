@@ -20,8 +20,7 @@ using enum LinearAlgebra::Operation;
 /// in for it until the first refresh. The factors of all blocks lie one after the other in one state tensor.
 class Shampoo final : public Rule {
  public:
-  explicit Shampoo(OptionReader& option) : Rule(option, true) {
-    refuse_narrow_state(option);
+  explicit Shampoo(OptionReader& option) : Rule(option, true, kShampooMoments) {
     double betas[2] = {0.9, 1};
     option.pair("betas", betas, Bound::kUpToOne);
     sweeps.inner_momentum = betas[0];

@@ -23,8 +23,7 @@ constexpr const char* kBases[] = {"Q0", "Q1", "Q2", "Q3", "Q4", "Q5"};
 /// the new one, and the second only sorted.
 class Soap final : public Rule {
  public:
-  explicit Soap(OptionReader& option) : Rule(option, true) {
-    refuse_narrow_state(option);
+  explicit Soap(OptionReader& option) : Rule(option, true, kSoapMoments) {
     sweeps.decay = rules::MatrixOptions::kAfterUpdate;
     idle_first_call = true;
     double eps = 1e-8;

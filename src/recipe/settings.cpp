@@ -215,7 +215,7 @@ const NamedRule& with_defaults(std::string_view rule) {
       if (named.options.find(key) == nullptr) named.options[key] = value;
     }
     named.defaults = named.options;
-    if (named.rule->matrix == nullptr) return;
+    if (named.rule->matrix == nullptr || !named.rule->digest.empty()) return;
     for (const std::string_view key : matrix::opt_in_options()) named.defaults.erase(key);
   });
   return named;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "compile/cache.h"
+#include "matrix/user_rule.h"
 #include "options/user_options.h"
 #include "recipe/recipe.h"
 #include "recipe/settings.h"
@@ -122,9 +123,7 @@ void register_header_rule(RuleInfo rule, const char* header, RuleCode code) {
 void detail::register_traced_rule(const UserRule& user, const TracedCode& code) {
   check_limits(user);
   RuleInfo rule = describe_rule<Traced>(0);
-  constexpr std::string_view kKinds[] = {"signed", "nonnegative", "weight"};
-  for (const auto& [name, kind] : user.fields)
-    rule.fields.push_back({matrix::interned(name), rules::Field::Kind(read_choice(name, kind, kKinds))});
+  std::ranges::transform(user.fields, std::back_inserter(rule.fields), matrix::field_of);
   for (const auto& [grad, reads, writes, sums] : code.passes)
     rule.passes.push_back({.grad = grad, .reads = reads, .writes = writes, .sums = sums});
   rule.read = [options = user.options](OptionReader& reader) { return read_numbers(reader, options); };

@@ -7,7 +7,8 @@ namespace schuss::rules {
 struct MatrixOptions {
   double momentum = kUnset;
   bool nesterov = false;
-  bool momentum_sum = false;  ///< The momentum takes the whole gradient, not 1 - momentum of it.
+  bool momentum_sum = false;   ///< The momentum takes the whole gradient, not 1 - momentum of it.
+  bool copies_weight = false;  ///< The rule reads the master weight, which takes the momentum's plane.
   enum Decay : u8 { kDecoupled, kAfterUpdate, kCoupled } decay = kDecoupled;
   Adafactor::Options adafactor;
   /// The rule's own, outside the sweeps. They pass through here so that schedules can drive them.
@@ -25,7 +26,7 @@ template <bool kAdafactorRate>
 struct Matrix : Rule {
   static constexpr const char* kName = nullptr;
   static constexpr Field kFields[] = {{"momentum_buffer", Field::kSigned}, {"direction", Field::kScratch}};
-  static constexpr int kDirectionPlane = 2;
+  static constexpr int kWeightCopyPlane = 1, kDirectionPlane = 2;
 
   using Options = MatrixOptions;
 
@@ -41,14 +42,16 @@ struct Matrix : Rule {
 
   static u32 unused(const Options& o, bool /*factored*/) {
     const bool reads_weight = o.decay == Options::kCoupled || (kAdafactorRate && o.adafactor.scale_parameter);
+    if (o.copies_weight) return 0;
     return (reads_weight ? 0 : kWeight) | (o.momentum == kUnset ? kField0 : 0);
   }
 
   struct Coefficients {
     Average momentum;
     float l2, decay, rate;
-    float inner_rate;  ///< For the change to have in it.
-    bool has_momentum, nesterov;
+    float inner_rate;    ///< For the change to have in it.
+    float weight_decay;  ///< For a user's rule to read.
+    bool has_momentum, nesterov, copies_weight;
     double inner_momentum, inner_beta2;
     Average inner_average;  ///< Of `inner_beta2`, for a rule that does not wait for the device.
   };
@@ -59,8 +62,10 @@ struct Matrix : Rule {
                       .decay = o.decay == Options::kCoupled ? 1.0F : decay_factor(step),
                       .rate = float(step.lr),
                       .inner_rate = 1,
+                      .weight_decay = float(step.weight_decay),
                       .has_momentum = o.momentum != kUnset,
                       .nesterov = o.nesterov,
+                      .copies_weight = o.copies_weight,
                       .inner_momentum = o.inner_momentum,
                       .inner_beta2 = o.inner_beta2,
                       .inner_average = Average::of(o.inner_beta2)};
@@ -81,6 +86,7 @@ struct Matrix : Rule {
         const V m = e.state[0] = c.momentum(e.state[0], d);
         d = c.nesterov ? c.momentum(m, d) : m;
       }
+      if (c.copies_weight) e.state[0] = e.weight;
       e.state[1] = d;
       e.sum[0] = e.weight * e.weight;
     }

@@ -83,7 +83,8 @@ void convert_field(const Options& options, std::string_view name, const StoredFi
                    const StoredField& to) {
   const RuleInfo* rule = find_rule(options.at("rule")).rule;
   if (rule->matrix != nullptr && rule->matrix->inner != nullptr) rule = find_rule(rule->matrix->inner).rule;
-  const std::span<const rules::Field> fields = rule->fields;
+  const bool has_moments = rule->matrix != nullptr && !rule->matrix->moments.empty();
+  const std::span<const rules::Field> fields = has_moments ? rule->matrix->moments : rule->fields;
   const auto field = std::ranges::find(fields, matrix::without_part(name), &rules::Field::name);
   if (field == fields.end()) throw Error("the rule has no state '" + std::string(name) + "' to convert.");
   const Shape& shape = from.values.shape;

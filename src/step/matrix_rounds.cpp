@@ -28,6 +28,23 @@ void undo_if_invalid(DeviceQueue& queue, std::size_t id, const matrix::View& out
   queue.backend().run({&command, 1});
 }
 
+void run_recode(DeviceQueue& queue, const matrix::Recoding& moment) {
+  const Shape& shape = moment.values.shape;
+  const bool blocked = moment.stored.scales.has_value();
+  const Recode recode = {.values = static_cast<float*>(moment.values.data),
+                         .words = moment.stored.values.data,
+                         .scales = blocked ? static_cast<u32*>(moment.stored.scales->data) : nullptr,
+                         .columns = blocked ? shape[shape.size() - 1] : shape.elements(),
+                         .noise_key = moment.noise_key,
+                         .has_sign = moment.kind == rules::Field::kSigned,
+                         .encodes = moment.encodes};
+  const Command command = {
+      .stage = Stage::kRecode,
+      .teams = shape.elements() / recode.columns * ceil_div(recode.columns, formats::kBlock),
+      .launch = {.recode = recode}};
+  queue.backend().run({&command, 1});
+}
+
 matrix::RoundMember member_of(const BoundMatrix& matrix, const Settings& settings) {
   const i64 copies = matrix.courier != nullptr && !matrix.sharded ? matrix.courier->size() : 1;
   return {settings.matrix.get(), matrix.local, matrix.whole, matrix.owner, matrix.owned, copies};
@@ -92,31 +109,40 @@ void MatrixRounds::update_round(const BoundParameters& round, const RunSweeps& r
   Courier* courier = round[0]->matrix->courier;
   i64 end = 0;
   for (const BoundParameter* p : round)
-    end += matrix::copy_floats(p->matrix->local, p->matrix->whole, p->matrix->owned);
+    end += matrix::copy_floats(member_of(*p->matrix, groups_[p->record.group]));
   matrix::MatrixContext& context = work_.at(&queue).context;
   const matrix::View copies = context.make({end});
   const auto take = [&](const Shape& shape) {
     return copies.as(shape, end -= matrix::aligned_floats(shape)).tensor();
   };
-
-  std::vector<Courier::Parcel> parcels;
-  for (const BoundParameter* p : round) {
+  const auto parcel_for = [&](const BoundParameter* p, int plane) {
     const BoundMatrix& matrix = *p->matrix;
     TensorRecord& record = queue.record(p->index);
     const TensorView part = take(matrix.local);
     if (!record.has_grad && part.shape.elements() > 0) context.algebra().fill(Array::of(part), 0);
-    record.planes[Sweep::kDirectionPlane].words = part.data;
-    Courier::Parcel& parcel = parcels.emplace_back(Courier::Parcel{std::size_t(record.id), part});
+    record.planes[plane].words = part.data;
+    Courier::Parcel parcel = {std::size_t(record.id), part};
     if (matrix.owned) parcel.whole = matrix.local == matrix.whole ? part : take(matrix.whole);
+    return parcel;
+  };
+
+  std::vector<Courier::Parcel> parcels;
+  std::vector<Courier::Parcel> weights;
+  for (const BoundParameter* p : round) {
+    parcels.push_back(parcel_for(p, Sweep::kDirectionPlane));
+    if (groups_[p->record.group].matrix->sweeps.copies_weight)
+      weights.push_back(parcel_for(p, Sweep::kWeightCopyPlane));
   }
   run_sweeps(round, 2);
   if (courier != nullptr) courier->gather(parcels);
-  run_rules(round, parcels);
+  if (courier != nullptr && !weights.empty()) courier->gather(weights);
+  run_rules(round, parcels, weights);
   if (courier != nullptr) courier->scatter(parcels);
   run_sweeps(round, 1);
 }
 
-void MatrixRounds::run_rules(const BoundParameters& round, std::span<const Courier::Parcel> parcels) {
+void MatrixRounds::run_rules(const BoundParameters& round, std::span<const Courier::Parcel> parcels,
+                             std::span<const Courier::Parcel> weights) {
   DeviceQueue& queue = *round[0]->kernels->queue;
   Work& work = work_.at(&queue);
   const auto settings_of = [&](std::size_t i) { return &groups_[round[i]->record.group]; };
@@ -138,17 +164,23 @@ void MatrixRounds::run_rules(const BoundParameters& round, std::span<const Couri
   for (const std::size_t i : due) {
     const std::size_t id = parcels[i].parameter;
     const rules::MatrixOptions& sweeps = settings_of(i)->matrix->sweeps;
-    matrix::MatrixStep step = {.x = *parcels[i].whole,
+    matrix::MatrixStep step = {.id = id,
+                               .x = *parcels[i].whole,
                                .count = work.steps.empty() ? 0 : i64(work.steps[id].count),
                                .rate = on_device(queue, id, offsetof(Sweep::Coefficients, inner_rate), {}),
                                .seed = formats::noise_key(settings_of(i)->record.seed, u32(id), 0),
                                .momentum = sweeps.inner_momentum,
                                .beta2 = sweeps.inner_beta2,
-                               .undo_if_invalid = std::bind_front(undo_if_invalid, std::ref(queue), id)};
+                               .undo_if_invalid = std::bind_front(undo_if_invalid, std::ref(queue), id),
+                               .recode = std::bind_front(run_recode, std::ref(queue))};
+    if (sweeps.copies_weight)
+      step.weight = *std::ranges::find(weights, id, &Courier::Parcel::parameter)->whole;
     if (settings_of(i)->matrix->needs_count) {
       const auto scheduled = work.steps[id].coefficients.get<Sweep::Coefficients>();
       step.momentum = scheduled.inner_momentum;
       step.beta2 = scheduled.inner_beta2;
+      step.lr = scheduled.rate;
+      step.weight_decay = scheduled.weight_decay;
     } else if (!settings_of(i)->schedules[GroupRecord::kBeta2].empty()) {
       step.beta2_on_device = on_device(queue, id, offsetof(Sweep::Coefficients, inner_average), {2, 1});
     }

@@ -32,7 +32,8 @@ class MatrixRounds {
   };
 
   void update_round(const BoundParameters& round, const RunSweeps& run_sweeps);
-  void run_rules(const BoundParameters& round, std::span<const Courier::Parcel> parcels);
+  void run_rules(const BoundParameters& round, std::span<const Courier::Parcel> parcels,
+                 std::span<const Courier::Parcel> weights);
 
   Allocator& allocator_;
   const GroupTable& groups_;

@@ -57,7 +57,8 @@ void derive(BoundParameter& entry, const Parameter& p, const Settings& settings,
   entry.shard = p.shard != nullptr ? std::optional(*p.shard) : std::nullopt;
   entry.state.clear();
   layout.each_state([&](const StateSpec& spec, StateRole role) {
-    if (!spec.owned || is_owned(p)) entry.state.emplace_back(spec, role);
+    if (!spec.owned || (is_owned(p) && !settings.matrix->host_keeps_state))
+      entry.state.emplace_back(spec, role);
   });
   entry.kind = SweepKind::of(layout, p.weight.dtype);
   entry.record = {.dry_matrices = layout.dry_matrices(),

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import FullOptimStateDictConfig, ShardingStrategy, StateDictType
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import schuss
 from ranks import on_ranks
@@ -19,7 +19,7 @@ from support import assert_same_bits
 from upstream import import_upstream
 
 CPU = torch.device("cpu")
-ADAPTIVE = {"max_grad_norm_ratio": 1.1, "metrics_every": 1}
+ADAPTIVE = {"max_grad_norm_ratio": 0.3, "metrics_every": 1}
 
 
 def net(dtype=torch.float32):
@@ -93,7 +93,7 @@ def _step_both(model, ours, twin, theirs, step):
 def _like_olmo():
     olmo = import_upstream("olmo.optim")
     options = {"lr": 0.01, "betas": (0.9, 0.95), "weight_decay": 0.1}
-    for clipping in ({"max_grad_norm": 300.0}, {"max_grad_norm_ratio": 1.1}):
+    for clipping in ({"max_grad_norm": 300.0}, {"max_grad_norm_ratio": 0.3}):
         model, twin = wrapped(), wrapped()
         ours = schuss.build(model, {"rule": "adamw", **options, **clipping, "metrics_every": 1})
         names, params = zip(*twin.named_parameters(), strict=True)
@@ -127,7 +127,7 @@ CASES = [
     (torch.float32, "adamw", {"state_dtype": "bf16", "ema_decay": 0.9}, True),
     (torch.bfloat16, "lion", {"cautious_wd": True, "weight_decay": 0.1}, True),
     (torch.float32, "lamb", {"max_grad_norm": 1.0}, False),
-    (torch.float32, "prodigy", {"lr": 1.0, "d0": 1e-4, "max_grad_norm": 1.0}, False),
+    (torch.float32, "prodigy", {"lr": 1.0, "d0": 1e-4}, False),
 ]
 
 
@@ -248,6 +248,8 @@ def _refuses():
         with pytest.raises(ValueError, match=f"'{key}' cannot go with FullyShardedDataParallel"):
             optimizer(model, **{key: True})
     opt = optimizer(model)
+    with pytest.raises(ValueError, match="'offload' cannot go with"):
+        opt.add_param_group({"params": [("plain", nn.Parameter(torch.ones(3)))], "offload": True})
     train(model, opt, [0])
     with FSDP.summon_full_params(model), pytest.raises(ValueError, match="summon_full_params"):
         opt.step()

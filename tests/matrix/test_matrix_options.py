@@ -91,10 +91,8 @@ def test_no_option_is_accepted_and_ignored(rule):
         ("muon", {"ns_coefficients": "deepseekv4"}, "Set 'ns_steps' to 10"),
         ("dion2", {"fraction": 0}, "'fraction'"),
         ("dion2", {"fraction": 1.5}, "'fraction'"),
-        ("dion2", {"state_dtype": "bf16"}, "'state_dtype'.*fp32"),
         ("dion2", {"capturable": True}, "CUDA graph"),
         ("dion", {"mu": 1.5}, "'mu'"),
-        ("dion", {"state_dtype": "bf16"}, "'state_dtype'.*fp32"),
         ("shampoo", {"betas": (1, 0.9)}, "'betas'"),
         ("shampoo", {"epsilon": 0}, "'epsilon'"),
         ("shampoo", {"max_preconditioner_dim": 0}, "'max_preconditioner_dim'"),
@@ -103,10 +101,8 @@ def test_no_option_is_accepted_and_ignored(rule):
         ("shampoo", {"grafting_config": "adam"}, "grafting_config"),
         ("shampoo", {"grafting_config": {"beta": 0.9}}, "grafting_config.*beta2"),
         ("shampoo", {"grafting_config": {"beta2": 1}}, "beta2"),
-        ("shampoo", {"state_dtype": "int8"}, "'state_dtype'.*fp32"),
         ("soap", {"shampoo_beta": 1}, "'shampoo_beta'"),
         ("soap", {"precondition_frequency": 0}, "'precondition_frequency'"),
-        ("soap", {"state_dtype": "int8"}, "'state_dtype'.*fp32"),
         ("galore_adamw", {"rank": None}, "no 'rank'"),
         ("galore_adamw", {"rank": 0}, "'rank'"),
         ("galore_adamw", {"rank": 0.25}, "'rank'"),
@@ -240,6 +236,13 @@ NARROW = [
     ("galore_adafactor", "int8", "exp_avg", {"rank": 32}),
     ("muon", "int8", "momentum_buffer", {}),
     ("normuon", "bf16", "momentum", {}),
+    ("dion", "int8", "momentum", {}),
+    ("dion", "bf16", "momentum", {}),
+    ("dion2", "bf16", "momentum", {"fraction": 1}),
+    ("shampoo", "int8", "adagrad", {"max_preconditioner_dim": 65}),
+    ("shampoo", "bf16", "filtered_grad", {"max_preconditioner_dim": 65, "grafting_config": None}),
+    ("soap", "int8", "exp_avg_sq", {"max_precond_dim": 64}),
+    ("soap", "bf16", "exp_avg", {"max_precond_dim": 64}),
 ]
 
 
@@ -277,3 +280,41 @@ def test_galores_moments_change_format_on_loading(shape, cuts, key, device):
     assert 0 < error(snapshot(again)[f"0.{key}"], snapshot(wide)[f"0.{key}"]) < 2**-4
     assert_same_bits(narrow.plain_state_dict()["state"][0][key], snapshot(again)[f"0.{key}"])
     assert_same_course(run(narrow, range(4, 7)), run(wide, range(4, 7)), 2**-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("dion", "momentum"), ("shampoo", "adagrad"), ("soap", "exp_avg_sq")]
+)
+def test_narrow_moments_load_from_fp32_and_resume_exactly(name, key, device):
+    rule, options = (
+        RULES[name],
+        {"flatten": False, **({"max_preconditioner_dim": 150} if name == "shampoo" else {})},
+    )
+    wide = run(rule.on(device, [(2, 14, 300)], **options), range(3))
+    narrow, again = (
+        rule.make(copy.deepcopy(parameters_of(wide)), **options, state_dtype="int8") for _ in range(2)
+    )
+    narrow.load_state_dict(wide.state_dict())
+
+    assert snapshot(narrow)[f"0.{key}_scale"].shape == (2, 14, 2)
+    assert 0 < error(narrow.plain_state_dict()["state"][0][key], snapshot(wide)[f"0.{key}"]) < 2**-4
+    run(narrow, [3])
+    parameters_of(again)[0].data.copy_(parameters_of(narrow)[0])
+    again.load_state_dict(copy.deepcopy(narrow.state_dict()))
+    assert_same_bits(snapshot(run(again, range(4, 7))), snapshot(run(narrow, range(4, 7))))
+
+
+@pytest.mark.parametrize("narrow", ["bf16", "int8"])
+def test_a_narrow_moment_follows_a_decay_far_below_its_spacing(narrow, device):
+    options = {
+        "grafting_config": None,
+        "betas": (0.999, 1),
+        "precondition_frequency": 99,
+        "max_preconditioner_dim": 130,
+    }
+    opt = run(RULES["shampoo"].on(device, LARGE[:1], **options, state_dtype=narrow), [0])
+    before = opt.plain_state_dict()["state"][0]["filtered_grad"]
+    after = run(opt, range(20), torch.zeros_like).plain_state_dict()["state"][0]["filtered_grad"]
+
+    # Rounding to nearest would leave it at 1.
+    assert float(after.abs().sum() / before.abs().sum()) == pytest.approx(0.999**20, abs=0.003)

@@ -242,7 +242,6 @@ def test_the_keyword_rule_keeps_the_fallback_only_for_another_matrix_rule():
         ({"rule": "muon", "betas": [0.9, 0.95]}, "betas"),
         ({"rule": "muon", "groups": {"role": "bias", "rule": "muon"}}, r"norm\.bias.*needs matrices"),
         ({"rule": "muon", "groups": {"match": "up.*", "momentum": 0.9}}, r"up\.bias.*'momentum'"),
-        ({"rule": "dion", "state_dtype": "int8"}, "under 'fallback'"),
         ({"rule": "galore_adamw"}, r"up\.weight.*no 'rank'"),
         ({"rule": "galore_adamw", "groups": {"match": "up.weight", "rank": 2}}, r"down\.weight.*no 'rank'"),
         ({"groups": {"width_power": 9}}, "width_power"),

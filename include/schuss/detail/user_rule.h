@@ -15,6 +15,7 @@ struct UserOption {
   Value default_value;
   bool takes_none = false;
   List choices = {};
+  bool keeps_type = false;  ///< The value goes to a function as it is, so whole numbers and text stay such.
 };
 
 struct UserField {

@@ -12,6 +12,7 @@ from schuss import _engine
 from schuss._checkpoint import formats as _formats
 from schuss._checkpoint.formats import FP32_REMAINDER, MASTERS, BnbMoment, scale_name
 from schuss._step.driver import Group, StandIn, owned_keys
+from schuss._step.matrix_functions import specs_for
 
 MODIFIER_STATE = ("ema_params", "ema_started", "hyperball_R")
 # What the engine starts afresh without harm, where a checkpoint lacks it.
@@ -27,14 +28,14 @@ class Load:
 
     def __init__(self, stand_in: StandIn, saved: Mapping[str, Any], saved_group: Group, name: str) -> None:
         self.stand_in, self._name = stand_in, name
-        self._specs = {spec.name: spec for spec in stand_in.specs()}
+        self._specs = {spec.name: spec for spec in specs_for(stand_in, saved)}
         moments = [
             key for key, spec in self._specs.items() if spec.extent == "element" and key not in OPTIONAL
         ]
         saved = _formats.from_bitsandbytes(saved, moments, name)
         if isinstance(saved.get(FP32_REMAINDER), Tensor):
             saved["weight_remainder"] = saved.pop(FP32_REMAINDER).int()
-        elsewhere = set() if stand_in.is_owner else owned_keys(self._specs.values())
+        elsewhere = set() if stand_in.is_owner else owned_keys(stand_in.specs())
         self._specs = {key: spec for key, spec in self._specs.items() if key not in elsewhere}
         # Without its option, a modifier's state would only grow stale.
         dropped = elsewhere | (set(MODIFIER_STATE) - self._specs.keys())

@@ -14,6 +14,7 @@ from schuss._distributed.owners import owned_state
 from schuss._distributed.rank_plan import LocalShard, PlacedParameter, RankPlan
 from schuss._distributed.reduction import Means, by_sharers, cut_first, mean_gradients
 from schuss._distributed.sent_gradients import FreedGradientTensor
+from schuss._rules.user_matrix import function_of
 from schuss._step.driver import Group, Placement, Shard, StandIn, StepDriver, check_plain
 
 if TYPE_CHECKING:
@@ -80,6 +81,9 @@ class ShardedDriver(StepDriver):
         super().__init__(optimizer)
         self.plan, self.axes, self.norm_group = plan, plan.axes, plan.norm_group
         self.placements = [_placement(placed) for placed in plan.parameters.values()]
+        called = [function_of(group, self.rule) is not None for group in self.groups]
+        spans = {axis for placed in plan.parameters.values() if called[placed.group] for axis in placed.spans}
+        self.function_axes = [axis for axis in plan.spans if axis in spans]
         self._means: Means = {}
 
     def step(self, engine: _engine.Engine, **inputs: Any) -> list[Tensor]:

@@ -27,8 +27,7 @@ def _outline(entry: Any) -> Any:
 
 class Fsdp1Driver(ShardedDriver):
     def step(self, engine: _engine.Engine, **inputs: Any) -> list[Tensor]:
-        for group in self.groups:
-            _groups.check_flattened(group, self.rule)
+        _groups.check_flattened(self.groups, self.rule)
         return super().step(engine, **inputs)
 
     def stand_in(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:

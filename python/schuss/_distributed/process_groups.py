@@ -79,8 +79,7 @@ class ProcessGroups:
         if flattened := list(filter(is_flattened, params)):
             from schuss._distributed import fsdp1
 
-            for group in groups:
-                check_flattened(group, rule)
+            check_flattened(groups, rule)
             flat_shards = fsdp1.flat_shards(flattened)
         is_sharded = flat_shards or any(g.get("shard") for g in groups) or any(map(_is_dtensor, params))
         self._check_owned_state_stays(groups)

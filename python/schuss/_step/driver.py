@@ -12,9 +12,10 @@ from torch import Tensor
 
 from schuss import _engine
 from schuss._checkpoint.formats import scale_name
-from schuss._step import assigned_state, shared_memory
+from schuss._step import assigned_state, matrix_functions, shared_memory
 
 if TYPE_CHECKING:
+    from schuss._distributed.collectives import Axis
     from schuss._step.optimizer import Optimizer
 
 Group = dict[str, Any]
@@ -231,11 +232,13 @@ class StepDriver:
     placements: Sequence[Placement] = ()  # by the engine's id
     axes: Sequence[Ranks] = ()
     norm_group: Ranks | None = None
+    function_axes: Sequence["Axis"] = ()  # the ranks that share the matrices of users' matrix rules
 
     def __init__(self, optimizer: "Optimizer") -> None:
         self._optimizer: Optimizer = weakref.proxy(optimizer)
         self.rule = optimizer._rule
         self.stand_ins: dict[int, StandIn] = {}  # of the step in progress, by the engine's id
+        self._matrix_functions = matrix_functions.MatrixFunctions()
 
     @property
     def state(self) -> State:
@@ -259,10 +262,14 @@ class StepDriver:
                 self.run(engine, self._sharing_memory(params))
             else:
                 engine.finish()
-            return params
         finally:
             self.stand_ins.clear()
             engine.release()
+        self._matrix_functions.raise_failures(self.groups, self.state, self.function_axes)
+        return params
+
+    def run_matrix_function(self, number: int, param: Tensor, group: Group, name: str, *call: Any) -> None:
+        self._matrix_functions.run(number, self.state[param], group, name, matrix_functions.Call(*call))
 
     def allocate(self, engine: _engine.Engine) -> None:
         """Creates the state that a step would."""
@@ -271,6 +278,7 @@ class StepDriver:
         finally:
             self.stand_ins.clear()
             engine.release()
+        matrix_functions.allocate(self)
 
     def only_zeros(self, grads: Sequence[Tensor]) -> bool:
         return bool(grads) and not any(grad.is_sparse or grad.any() for grad in grads)

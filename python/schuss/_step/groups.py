@@ -68,10 +68,16 @@ def is_flattened(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
-def check_flattened(group: Group, rule: str) -> None:
+def check_flattened(groups: list[Group], rule: str) -> None:
     """Refuses what cannot work on the flat pieces of FSDP1, also where it happens to leave tensors whole."""
-    if not any(map(is_flattened, group["params"])):
-        return
+    flat = [group for group in groups if any(map(is_flattened, group["params"]))]
+    for group in groups if flat else ():
+        _check_placement_options(group)
+    for group in flat:
+        _check_needs_no_shape(group, rule)
+
+
+def _check_placement_options(group: Group) -> None:
     instead = {
         "shard": "It shards the state itself, so leave that out",
         "offload": "Give it cpu_offload=CPUOffload(offload_params=True)",
@@ -80,6 +86,9 @@ def check_flattened(group: Group, rule: str) -> None:
     if key := next(filter(group.get, instead), None):
         key, fix = "reduce_grads" if group.get("reduce_grads") else key, instead[key]
         raise ValueError(f"'{key}' cannot go with FullyShardedDataParallel. {fix}, or use fully_shard.")
+
+
+def _check_needs_no_shape(group: Group, rule: str) -> None:
     if group.get("hyperball"):
         what = "'hyperball'"
     elif str(group.get("state_dtype")).lower() == "int8":

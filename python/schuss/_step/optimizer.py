@@ -149,7 +149,7 @@ class Optimizer(torch.optim.Optimizer):
             del param_group[key]
         _groups.drop_repeats(param_group)
         try:
-            _groups.check_flattened(param_group, self._rule)
+            _groups.check_flattened(self.param_groups, self._rule)
             _groups.check_matrices(self.param_groups, self._rule)
             offload.check(self.param_groups)
             offload_overlap.check(self.param_groups)

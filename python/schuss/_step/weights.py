@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from schuss import _engine
 from schuss._checkpoint.formats import MASTERS
 from schuss._step import groups as _groups
+from schuss._step import matrix_functions
 from schuss._step.driver import Group, StandIn
 from schuss._step.master_codec import MasterCodec
 
@@ -108,6 +109,7 @@ def _create_all_state(optimizer: Optimizer) -> None:
         stand_in = driver.stand_in(param, None, group, name)
         specs = (spec for spec in stand_in.specs() if stand_in.is_owner or not spec.owned)
         optimizer.state[param].update({spec.name: stand_in.allocate(spec) for spec in specs})
+    matrix_functions.allocate(driver)
 
 
 def _note_writes(params: list[Tensor]) -> None:
