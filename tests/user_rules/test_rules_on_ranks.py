@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import own_rules
 import schuss
@@ -16,7 +17,7 @@ def sums_are_over_whole_tensors():
         torch.manual_seed(0)
         _, alone = run("one", rule=rule, max_grad_norm=20.0)
         take_steps(alone, range(3))
-        for kind in ("fsdp", "zero", "tp"):
+        for kind in ("fsdp", "zero", "reduce", "tp"):
             torch.manual_seed(0)
             _, sharded = run(kind, rule=rule, max_grad_norm=20.0)
             take_steps(sharded, range(3))
@@ -37,10 +38,19 @@ def rules_that_differ_are_refused():
             take_steps(opt, range(1))
 
 
-def both():
+def flat_pieces_have_no_ndim():
+    model = FullyShardedDataParallel(
+        torch.nn.Linear(4, 4), use_orig_params=True, device_id=torch.device("cpu")
+    )
+    with pytest.raises(ValueError, match="the rule 'mars' needs each tensor's shape"):
+        schuss.Optimizer(model.parameters(), "mars")
+
+
+def all_checks():
     sums_are_over_whole_tensors()
     rules_that_differ_are_refused()
+    flat_pieces_have_no_ndim()
 
 
 def test_sums_are_right_across_shards_and_ranks_with_other_rules_all_raise():
-    on_ranks(2, both)
+    on_ranks(2, all_checks)

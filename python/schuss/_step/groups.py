@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from schuss import _engine
 from schuss._distributed.collectives import is_process_group
+from schuss._rules.user_pointwise import reads_ndim
 from schuss._step.driver import Group
 from schuss._step.group_keys import check_rule_choice
 
@@ -93,8 +94,10 @@ def _check_needs_no_shape(group: Group, rule: str) -> None:
         what = "'hyperball'"
     elif str(group.get("state_dtype")).lower() == "int8":
         what = "8-bit state"
-    elif _engine.is_matrix_rule(group, rule) or any(
-        spec.extent == "row" for spec in _engine.state_specs(group, rule, "float32", (2, 2))
+    elif (
+        _engine.is_matrix_rule(group, rule)
+        or reads_ndim.get(group.get("rule", rule))
+        or any(spec.extent == "row" for spec in _engine.state_specs(group, rule, "float32", (2, 2)))
     ):
         what = f"the rule '{group.get('rule', rule)}'"
     else:
