@@ -343,7 +343,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if progress is not None:
             self._engine = _engine.Engine(self._rule)
-            self._engine.restore(self.param_groups, progress)
+            self._engine.restore(self.param_groups, wrappers.estimated_clock(self.state) | progress)
             self._usage_warnings = UsageWarnings()
             self._modifier_checks, self._weights = ModifierChecks(), Weights()
             self._group_keys = GroupKeys(self.param_groups, self._rule)
