@@ -14,6 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import schuss
 from ranks import on_ranks
+from schuss._step import offload
 from schuss._tools.bench.meters import peak_bytes
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -85,11 +86,11 @@ def resident_bytes():
     return psutil.Process().memory_info().rss
 
 
-def planned(recipe, wrap, about_model):
+def planned(recipe, wrap, about_model, device="cpu"):
     with torch.device("meta"):
         model = model_of(**about_model)
     return (
-        schuss.plan(model, recipe).memory(dist.get_world_size(), fsdp=wrap == "fsdp", device="cpu").to_dict()
+        schuss.plan(model, recipe).memory(dist.get_world_size(), fsdp=wrap == "fsdp", device=device).to_dict()
     )
 
 
@@ -100,6 +101,16 @@ def check_schuss(recipe, wrap, about_model):
         (stated,) = (choice for choice in memory["choices"] if "bucket_view" in choice["name"])
     peak = measured_peak(lambda model: schuss.build(model, recipe), wrap, about_model)
     assert stated["total"] == pytest.approx(peak, rel=0.05), stated
+
+
+def check_offload(recipe):
+    """With the CPU standing in for the GPU, both parts are in one memory."""
+    offload.is_remote = lambda tensor: True
+    about_model = {"dtype": BF16, "width": 384}
+    stated = planned(recipe, None, about_model, "cuda")["schuss"]
+    assert stated["state"] == stated["masters"] == 0
+    peak = measured_peak(lambda model: schuss.build(model, recipe), None, about_model)
+    assert stated["total"] + stated["host"] == pytest.approx(peak, rel=0.05), stated
 
 
 def check_torch(shard, wrap, about_model):
@@ -133,6 +144,9 @@ MUON = {"rule": "muon", "ns_steps": 1}
         slow(1, None, {"rule": "galore_adamw", "rank": 16, "in_backward": True}, {}),
         slow(2, "bucket_view", MUON, {}),
         slow(3, "ddp", {"rule": "dion", "shard": True}, {}),
+        slow(2, None, {"reduce_grads": True}, {"dtype": BF16}),
+        slow(2, None, {"reduce_grads": "overlap"}, {}),
+        slow(3, None, {"reduce_grads": "overlap_and_free"}, {"dtype": BF16, "width": 512}),
         slow(2, "fsdp", {}, {"tied": True}),
         slow(2, "fsdp", {"in_backward": True}, {}),
         slow(2, "fsdp", {**MUON, "in_backward": True}, {}),
@@ -150,6 +164,12 @@ def test_the_stated_peak_is_within_5_percent_of_the_measured_one(ranks, wrap, re
 )
 def test_so_is_the_peak_stated_for_torch(ranks, wrap, shard, about_model):
     on_ranks(ranks, check_torch, shard, wrap, about_model)
+
+
+@on_glibc
+@pytest.mark.slow
+def test_so_is_the_sum_of_the_device_and_the_host_with_offload():
+    on_ranks(1, check_offload, {"offload": True, "max_grad_norm": 1})
 
 
 @pytest.fixture

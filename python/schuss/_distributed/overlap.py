@@ -39,6 +39,11 @@ def bucket_bytes(elements: int) -> int:
     return min(buckets.BUCKET_BYTES, max(SMALLEST_BUCKET_BYTES, 4 * elements // FEWEST_BUCKETS))
 
 
+def buckets_in_flight(frees: bool) -> int:
+    """Backward stops while there is no room, so memory that need not be saved buys slack."""
+    return 2 if frees else 4
+
+
 class _Stage(IntEnum):
     IN_STEP = 0
     AFTER_BACKWARD = 1
@@ -62,8 +67,7 @@ class OverlappedReduction:
         self.gradients, self._axes = gradients, axes
         self._by_param = {id(gradient.param): gradient for gradient in gradients}
         self._frees = any(isinstance(gradient, FreedGradient) for gradient in gradients)
-        # Backward stops while there is no room, so memory that need not be saved buys slack.
-        self._in_flight = buckets.InFlight(2 if self._frees else 4)
+        self._in_flight = buckets.InFlight(buckets_in_flight(self._frees))
         self._bucket_bytes = {
             axis: bucket_bytes(sum(g.param.numel() for g in gradients if g.sharers is axis)) for axis in axes
         }

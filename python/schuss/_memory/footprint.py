@@ -12,12 +12,14 @@ import torch
 
 from schuss import _engine
 from schuss._checkpoint.formats import MASTERS
-from schuss._distributed import buckets, owners
+from schuss._distributed import buckets, overlap, owners
 from schuss._distributed.placements import dim_to_cut
 from schuss._memory.tensors import Ranks, Weight, backward_bytes, ddp_buckets, gradients_at_once
 
 Options = dict[str, Any]
 Group = tuple[Options, Sequence[Weight]]
+
+_FREES = "overlap_and_free"
 
 
 @dataclass(frozen=True)
@@ -119,14 +121,22 @@ def _matrix_working(matrices: Sequence[_Placed], owned_by: Sequence[int], ranks:
     return list(map(max, zip_longest(*by_call, fillvalue=0)))
 
 
-def _zero_working(placed: Sequence[_Placed], ranks: Ranks) -> int:
-    """Two of ZeRO-1's buckets are under way at a time."""
-    if ranks.size == 1:
-        return 0
+def _buckets_in_step(placed: Sequence[_Placed], ranks: Ranks) -> int:
+    """Two of ZeRO's are under way at a time."""
     sent = [one.weight.nbytes for one in placed if one.options.get("shard")]
     gathered = sum(size for size in sent if ranks.on_gpu or size < buckets.DIRECT_BYTES * ranks.size)
-    reduced = sum(4 * one.weight.elements for one in placed if one.options.get("reduce_grads"))
-    return min(max(gathered, reduced), 2 * buckets.BUCKET_BYTES)
+    reduced = sum(4 * one.weight.elements for one in placed if one.options.get("reduce_grads") is True)
+    # gloo receives as much as it sends.
+    most = max(gathered, reduced if ranks.on_gpu else 2 * reduced)
+    return min(most, 2 * buckets.BUCKET_BYTES) if ranks.size > 1 else 0
+
+
+def _buckets_in_backward(placed: Sequence[_Placed], ranks: Ranks) -> int:
+    sent = [one for one in placed if one.options.get("reduce_grads") in ("overlap", _FREES)]
+    if not sent or ranks.size == 1:
+        return 0
+    count = overlap.buckets_in_flight(frees=any(one.options["reduce_grads"] == _FREES for one in sent))
+    return count * overlap.bucket_bytes(sum(one.weight.elements for one in sent))
 
 
 def _gradients(weights: Sequence[Weight], placed: Sequence[_Placed], ranks: Ranks) -> int:
@@ -134,13 +144,13 @@ def _gradients(weights: Sequence[Weight], placed: Sequence[_Placed], ranks: Rank
     held, freed, averaged_by_ddp = 0, [], []
     for weight in (weight for weight in weights if weight.trainable):
         own = options.get(weight.name, {})
-        if own.get("in_backward"):
+        if own.get("in_backward") or (own.get("reduce_grads") == _FREES and ranks.size > 1):
             freed.append(weight.local(ranks))
         else:
             held += weight.local(ranks).elements * (4 if own.get("main_grad") else weight.dtype.itemsize)
         if not own.get("reduce_grads"):
             averaged_by_ddp.append(weight)
-    means = sum(4 * one.part.elements for one in placed if one.options.get("reduce_grads"))
+    means = sum(4 * one.part.elements for one in placed if one.options.get("reduce_grads") and ranks.size > 1)
     return held + gradients_at_once(freed) + ddp_buckets(averaged_by_ddp, ranks) + means
 
 
@@ -164,7 +174,8 @@ def of_schuss(weights: Sequence[Weight], groups: Sequence[Group], ranks: Ranks) 
     own = [one for one in placed if one.is_matrix and one.weight.name not in owner_of]
     for_own = _matrix_working(own, [0] * len(own), replace(ranks, size=1))
     by_owner = _matrix_working(shared, owned_by, ranks)
-    backward, zero = backward_bytes(weights, ranks), _zero_working(placed, ranks)
+    backward = backward_bytes(weights, ranks) + _buckets_in_backward(placed, ranks)
+    zero = _buckets_in_step(placed, ranks)
     is_gathered_in_step = ranks.fsdp and any(one.options.get("in_backward") for one in placed)
     stored = sum(weight.local(ranks).nbytes for weight in weights)
     gradients = _gradients(weights, placed, ranks)

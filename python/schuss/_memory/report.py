@@ -114,7 +114,7 @@ def _changes(groups: Sequence[Group], ranks: Ranks) -> Iterator[tuple[dict[str, 
     if ranks.size > 1 and not ranks.fsdp:
         yield {}, replace(ranks, bucket_view=True)
         yield {"shard": True}, ranks
-        yield {"reduce_grads": True}, ranks
+        yield from (({"reduce_grads": mode}, ranks) for mode in (True, "overlap", "overlap_and_free"))
         is_sharded = any(options.get("shard") for options, _ in groups)
         yield {"shard": False, "reduce_grads": False} if is_sharded else {}, replace(ranks, fsdp=True)
 
