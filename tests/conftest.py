@@ -1,10 +1,14 @@
+import gc
+import itertools
 import os
 import re
 import signal
+from collections import defaultdict
 
 import pytest
 import torch
 
+from sampling import covering, sampled_product
 from upstream import import_upstream
 
 NO_GPU = "this machine has no CUDA device"
@@ -13,6 +17,9 @@ EMULATED = "SCHUSS_EMULATED_GPU" in os.environ  # under tests/cuda/emulate
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 # Each further kernel is compiled twice there, by NVRTC and for the host.
 slow_if_emulated = [pytest.mark.slow] if EMULATED else []
+
+# A product of parameters with more cases than this runs as a covering sample, and the rest is slow.
+MOST_COMBINATIONS = 8
 
 # What the emulated GPU cannot show, and why.
 NOT_EMULATED = {
@@ -49,13 +56,47 @@ def _is_for_gpu(item):
     return any(mark.kwargs.get("reason") == NO_GPU for mark in item.iter_markers("skipif"))
 
 
+def _mark_combinations_slow(items):
+    """Each test has a sample of its own, so that between them they meet many pairs."""
+    by_test = defaultdict(dict)
+    for item in items:
+        if hasattr(item, "callspec") and not item.get_closest_marker("slow") and not _is_for_gpu(item):
+            by_test[item.path.name, item.originalname][tuple(item.callspec._idlist)] = item
+    for (_, name), cases in by_test.items():
+        if len(cases) > MOST_COMBINATIONS:
+            for case in cases.keys() - covering(list(cases), name):
+                cases[case].add_marker(pytest.mark.slow)
+
+
 def pytest_collection_modifyitems(config, items):
+    _mark_combinations_slow(items)
     for item in filter(_is_for_gpu, items if EMULATED else ()):
         if reason := NOT_EMULATED.get(item.originalname):
             item.add_marker(pytest.mark.skip(f"{item.originalname}: the emulated GPU {reason}"))
     if config.getoption("--cuda"):
         config.hook.pytest_deselected(items=[item for item in items if not _is_for_gpu(item)])
         items[:] = filter(_is_for_gpu, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The hosts' imports leave a great many objects, which the garbage collector would keep walking."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Otherwise nanobind reports what other packages hold as leaks.
+
+
+@pytest.fixture(params=["sample", pytest.param("all", marks=pytest.mark.slow)])
+def product(request):
+    """itertools.product for a test that loops by itself, as one on several ranks does."""
+    return sampled_product if request.param == "sample" else itertools.product
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

@@ -1,5 +1,6 @@
 """Runs a function on several ranks, and the small GPT that those tests train."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -43,6 +44,7 @@ _PRELOADED = [
 def _main(rank, world, backend, store, patience, pipe, function, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
     torch.set_num_threads(1)
+    gc.freeze()  # A collection would copy every page of the process that this one is forked from.
     try:
         if backend == "nccl":
             torch.cuda.set_device(0 if EMULATED else rank)  # Each process emulates a GPU of its own.

@@ -39,10 +39,12 @@ def promised():
 
 
 def sample():
-    """Every way under every placement, with the pairs of family and storage dealt out in a seeded order."""
+    """Every way in one process, every way under one placement on ranks, and every cell that raises. The pairs
+    of family and storage are dealt out in a seeded order."""
     pairs = list(itertools.product(FAMILIES, STORAGES))
     random.Random(0).shuffle(pairs)
-    places = itertools.product(PLACEMENTS, WAYS)
+    places = [*itertools.product(PLACEMENTS[:1], WAYS), *zip(itertools.cycle(PLACEMENTS[1:]), WAYS)]
+    places += [(at, way) for (way, at), word in promised().items() if word == RAISES]
     return [Cell(way, at, *pair) for (at, way), pair in zip(places, itertools.cycle(pairs))]
 
 

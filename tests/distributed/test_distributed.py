@@ -43,8 +43,8 @@ WHOLE_TENSOR = [
 ]
 
 
-def _follow_one_process(kind, device="cpu"):
-    for options in ELEMENTWISE + WHOLE_TENSOR:
+def _follow_one_process(kind, cases, device="cpu"):
+    for options in cases:
         is_exact = options in ELEMENTWISE
         if "tp" in kind and options.get("state_dtype") == "int8":
             options = {**options, "state_dtype": "fp32"}  # what rows that are cut inside a block get
@@ -61,8 +61,10 @@ def _follow_one_process(kind, device="cpu"):
 
 
 @pytest.mark.parametrize(("world", "kind"), SHARDINGS)
-def test_a_sharded_step_follows_one_process(world, kind):
-    on_ranks(world, _follow_one_process, kind)
+def test_a_sharded_step_follows_one_process(world, kind, product):
+    pairs = [*product(SHARDINGS, ELEMENTWISE), *product(SHARDINGS, WHOLE_TENSOR)]
+    cases = [options for sharding, options in pairs if sharding == (world, kind)]
+    on_ranks(world, _follow_one_process, kind, cases)
 
 
 def _train_beside_torch(kind, device="cpu"):
@@ -94,7 +96,7 @@ def test_a_gpt_trained_on_many_ranks_follows_torch_on_the_whole_batch(world, kin
 
 def _use_every_collective(device, folder):
     for kind in ("fsdp", "zero", "reduce") if device == "cuda" else ["reduce"]:  # gloo has tests of its own
-        _follow_one_process(kind, device)
+        _follow_one_process(kind, ELEMENTWISE + WHOLE_TENSOR, device)
         _train_beside_torch(kind, device)
     options = {"dtype": torch.bfloat16, "device": device, "state_dtype": "int8", "skip_sigma": 6}
     (model, saver), (other, loader) = run("fsdp", **options), run("zero", **options)

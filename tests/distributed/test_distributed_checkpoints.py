@@ -27,7 +27,7 @@ FORMATS = {
     "fp32": {"schedule": SCHEDULE, "loss_scale": {"initial": 4, "window": 3}},
     "int8": {"schedule": SCHEDULE, "state_dtype": "int8", "dtype": torch.bfloat16},
 }
-WAYS = {"fp32": ("schuss", "flat"), "int8": ("schuss", "torch")}
+SAVED_AS = [("fp32", "schuss"), ("fp32", "flat"), ("int8", "schuss"), ("int8", "torch")]
 
 
 def uninterrupted(steps, **options):
@@ -57,29 +57,27 @@ def load(way, folder, model, opt):
     set_state_dict(model, opt, model_state_dict=content["model"], optim_state_dict=content["optim"])
 
 
-def _save_two_steps(kind, folder):
-    for name, options in FORMATS.items():
-        model, opt = run(kind, **options)
+def _save_two_steps(kind, cases, folder):
+    for name, way in cases:
+        model, opt = run(kind, **FORMATS[name])
         take_steps(opt, range(2))
-        for way in WAYS[name]:
-            save(way, folder / name / way, model, opt)
+        save(way, folder / name / way, model, opt)
 
 
-def _resume(kind, folder):
-    for name, options in FORMATS.items():
-        expected = uninterrupted(4, **options)
-        for way in WAYS[name]:
-            model, opt = run(kind, **options)
-            load(way, folder / name / way, model, opt)
-            take_steps(opt, range(2, 4))
-            assert_same_bits(everything(opt), expected)
+def _resume(kind, cases, folder):
+    for name, way in cases:
+        model, opt = run(kind, **FORMATS[name])
+        load(way, folder / name / way, model, opt)
+        take_steps(opt, range(2, 4))
+        assert_same_bits(everything(opt), uninterrupted(4, **FORMATS[name]))
 
 
 @pytest.mark.parametrize(("saver", "loader"), [("fsdp", "zero"), ("zero", "fsdp")])
-def test_a_run_saved_on_2_ranks_goes_on_unchanged_on_3_and_on_1(saver, loader, tmp_path):
-    on_ranks(2, _save_two_steps, saver, tmp_path)
-    on_ranks(3, _resume, loader, tmp_path)
-    _resume("one", tmp_path)
+def test_a_run_saved_on_2_ranks_goes_on_unchanged_on_3_and_on_1(saver, loader, tmp_path, product):
+    cases = [case for kind, case in product(("fsdp", "zero"), SAVED_AS) if kind == saver]
+    on_ranks(2, _save_two_steps, saver, cases, tmp_path)
+    on_ranks(3, _resume, loader, cases, tmp_path)
+    _resume("one", cases, tmp_path)
 
 
 def _cut_saved_rows(folder):
@@ -145,14 +143,13 @@ def through_a_file(saved, **options):
     return torch.load(io.BytesIO(file.getvalue()), **options)
 
 
-def _pass_whole_state():
-    for options in (FORMATS["int8"], {"rule": "adafactor", "relative_step": False}):
-        _, saver = run("fsdp", **options)
+def _pass_whole_state(product):
+    cases = (FORMATS["int8"], {"rule": "adafactor", "relative_step": False})
+    for options, kind in product(cases, ("one", "zero", "fsdp")):
+        (_, saver), (_, loader) = run("fsdp", **options), run(kind, **options)
         take_steps(saver, range(2))
-        for kind in ("one", "zero", "fsdp"):
-            _, loader = run(kind, **options)
-            loader.load_state_dict(through_a_file(saver.full_state_dict()))
-            assert_same_bits(*(dict(_state_only(opt)) for opt in (loader, saver)))
+        loader.load_state_dict(through_a_file(saver.full_state_dict()))
+        assert_same_bits(*(dict(_state_only(opt)) for opt in (loader, saver)))
 
     (model, saver), (other, loader) = run("zero"), run("fsdp")
     take_steps(saver, range(2))
@@ -167,8 +164,8 @@ def _state_only(opt):
     return ((key, value) for key, value in everything(opt).items() if "/" in key)
 
 
-def test_a_full_state_dict_loads_under_any_sharding():
-    on_ranks(3, _pass_whole_state)
+def test_a_full_state_dict_loads_under_any_sharding(product):
+    on_ranks(3, _pass_whole_state, product)
 
 
 def _load_the_first_ranks_file(folder):

@@ -1,6 +1,7 @@
 """Each matrix has one owner among the ranks. Functions with an underscore run on every rank."""
 
 import copy
+import itertools
 import pickle
 from unittest import mock
 
@@ -28,29 +29,26 @@ from support import assert_same_bits, parameters_of
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .* uninitialized")
 
 
-def _follow_one_process(kinds, rules=RULES, device="cpu"):
-    clipped = {"max_grad_norm": 1.0, "metrics_every": 1, "skip_nonfinite": True, "weight_decay": 0.1}
-    for rule in rules:
-        for options in ({}, {**clipped, "dtype": torch.bfloat16, "master": "fp32"}):
-            _, one = run("one", rule, device=device, **options)
-            spoilt = 1 if options else None
-            take_exact_steps(one, range(4), spoilt)
-            for kind in kinds if options else kinds[:1]:
-                _, many = run(kind, rule, device=device, **options)
-                take_exact_steps(many, range(4), spoilt)
-                found, holders = everywhere(many)
-                torch.testing.assert_close(found, everything(one), msg=f"{rule}, {kind}: {{}}".format)
-                if options:
-                    assert many.metrics() == pytest.approx(one.metrics(), rel=1e-5, abs=1e-7)
-                owned = {"normuon": "variance_neuron", "dion": "momentum", "shampoo": "filtered_grad"}
-                key = {**owned, "dion2": "momentum", "soap": "exp_avg", "muon": None}.get(
-                    rule, "projector_right"
-                )
-                assert key is None or holders[f"tall/{key}"] == 1
+CLIPPED = {"max_grad_norm": 1.0, "metrics_every": 1, "skip_nonfinite": True, "weight_decay": 0.1}
+CLIPPED |= {"dtype": torch.bfloat16, "master": "fp32"}
 
 
-def _follow_one_process_on_a_gpt(kind):
-    for rule in ("muon", "galore_adafactor"):
+def _follow_one_process(kinds, rules, device="cpu", product=itertools.product):
+    for rule, (kind, options) in product(rules, [(kinds[0], {}), *((kind, CLIPPED) for kind in kinds)]):
+        (_, one), (_, many) = (run(way, rule, device=device, **options) for way in ("one", kind))
+        for opt in (one, many):
+            take_exact_steps(opt, range(4), spoilt=1 if options else None)
+        found, holders = everywhere(many)
+        torch.testing.assert_close(found, everything(one), msg=f"{rule}, {kind}: {{}}".format)
+        if options:
+            assert many.metrics() == pytest.approx(one.metrics(), rel=1e-5, abs=1e-7)
+        owned = {"normuon": "variance_neuron", "dion": "momentum", "shampoo": "filtered_grad"}
+        key = {**owned, "dion2": "momentum", "soap": "exp_avg", "muon": None}.get(rule, "projector_right")
+        assert key is None or holders[f"tall/{key}"] == 1
+
+
+def _follow_one_process_on_a_gpt(kinds, product):
+    for kind, rule in product(kinds, ("muon", "galore_adafactor")):
         models = gpt(), gpt()
         spread(models[1], kind)
         options = {"rule": rule, "lr": 0.01, "max_grad_norm": 1.0, **RULES[rule]}
@@ -60,21 +58,20 @@ def _follow_one_process_on_a_gpt(kind):
         torch.testing.assert_close(everywhere(many)[0], everything(one))
 
 
-def _follow_on_3_ranks():
-    _follow_one_process(["zero", "line"])
+def _follow_on_3_ranks(product):
+    _follow_one_process(["zero", "line"], RULES, product=product)
     _follow_one_process(["reduce", "copies"], ["normuon"])
-    _follow_one_process_on_a_gpt("fsdp")
+    _follow_one_process_on_a_gpt(["fsdp"], product)
 
 
-def _follow_on_4_ranks():
-    _follow_one_process(["square"])
-    for kind in ("hsdp", "fsdp+tp"):
-        _follow_one_process_on_a_gpt(kind)
+def _follow_on_4_ranks(product):
+    _follow_one_process(["square"], RULES, product=product)
+    _follow_one_process_on_a_gpt(["hsdp", "fsdp+tp"], product)
 
 
 @pytest.mark.parametrize(("world", "follow"), [(3, _follow_on_3_ranks), (4, _follow_on_4_ranks)])
-def test_every_matrix_rule_follows_one_process_however_the_matrices_are_cut(world, follow):
-    on_ranks(world, follow)
+def test_every_matrix_rule_follows_one_process_however_the_matrices_are_cut(world, follow, product):
+    on_ranks(world, follow, product)
 
 
 def test_a_single_rank_owns_everything_on_the_back_end_of_the_device(device):

@@ -54,7 +54,8 @@ def outcome(model, opt):
     return {name: whole(p) for name, p in model.items()}, opt.full_state_dict()["state"]
 
 
-def _strided_shards_train_and_resume_as_one_process(folder):
+def _strided_shards_train_and_resume_as_one_process(folder, product):
+    cases = list(product(RULES, ("own", "whole", "torch", "folder", "folder, into one process")))
     for rule, options in RULES.items():
         one, many = (run(rule, sharded=sharded, **options) for sharded in (False, True))
         for _, opt in (one, many):
@@ -64,10 +65,10 @@ def _strided_shards_train_and_resume_as_one_process(folder):
         torch.testing.assert_close(*(opt.plain_state_dict()["state"] for _, opt in (many, one)))
 
         full = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        schuss.save_checkpoint(folder / rule, *many)
-        for way in ("own", "whole", "torch", "folder", "folder, into one process"):
+        for way in (way for its_rule, way in cases if its_rule == rule):
             model, opt = run(rule, sharded="one process" not in way, seed=1, **options)
             if "folder" in way:
+                schuss.save_checkpoint(folder / rule, *many)
                 schuss.load_checkpoint(folder / rule, model, opt)
                 assert_same_bits(outcome(model, opt)[0], expected[0])
             elif way == "torch":
@@ -120,12 +121,12 @@ def _other_layouts_are_refused_by_name():
         step(torch.ones(2, 2), DeviceMesh("cpu", [0, 2, 1, 3]), Shard(0), "muon")
 
 
-def _on_4_ranks(folder):
-    _strided_shards_train_and_resume_as_one_process(folder)
+def _on_4_ranks(folder, product):
+    _strided_shards_train_and_resume_as_one_process(folder, product)
     _8_bit_blocks_never_span_two_runs()
     _a_strided_shard_that_is_cut_again_takes_only_what_needs_no_whole()
     _other_layouts_are_refused_by_name()
 
 
-def test_every_placement_gives_the_run_of_one_process_or_is_refused_by_name(tmp_path):
-    on_ranks(4, _on_4_ranks, tmp_path)
+def test_every_placement_gives_the_run_of_one_process_or_is_refused_by_name(tmp_path, product):
+    on_ranks(4, _on_4_ranks, tmp_path, product)

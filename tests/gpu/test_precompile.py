@@ -19,6 +19,8 @@ from schuss.cli import app
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with a CUDA build of torch")
 
 ARCHITECTURES = [80, 90, 100]
+# By default, the other two are only checked for spills, which compiles the kernels of AdamW for them.
+MAINLY_SM_90 = [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))]
 # Kept between runs. A file's name has a digest of its source.
 LASTING_CACHE = Path(__file__).parents[2] / "build" / "kernels"
 
@@ -73,7 +75,7 @@ def precompile(*arguments):
     return CliRunner().invoke(app, ["precompile", *map(str, arguments)], catch_exceptions=False)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", MAINLY_SM_90)
 def test_every_rule_and_format_compiles(architecture):
     files = compiled(architecture, ADAMW + OTHERS)
     assert kernel_name(files[0]) == "schuss_stage"
@@ -113,7 +115,7 @@ def test_the_benchmark_counts_the_instructions_of_the_8_bit_loop():
     assert 20 < integer < count - 20
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", MAINLY_SM_90)
 def test_the_adamw_kernels_load_128_bits_at_a_time_and_use_no_atomics(architecture):
     stages, *sweeps = compiled(architecture, ADAMW[:2])
     for file in (stages, *sweeps):

@@ -74,28 +74,22 @@ def results(opt):
     return found | {f"{n}.R": own["hyperball_R"] for n, own in state.items() if "hyperball_R" in own}
 
 
-def _every_recipe_gives_the_results_of_one_process():
-    for name, recipe in RECIPES.items():
-        one = build("one", recipe)[1]
-        take_steps(one, range(3))
-        for kind in KINDS:
-            opt = build(kind, recipe)[1]
-            take_steps(opt, range(3))
-            # Shards add up their sums in another order.
-            bound = 0 if name == "elementwise" else 2e-6
-            torch.testing.assert_close(
-                results(opt),
-                results(one),
-                rtol=bound,
-                atol=bound,
-                msg=lambda m, at=(name, kind): f"{at}: {m}",
-            )
-            if kind == "ddp" and "muon" in name:
-                assert {placed.owner for placed in opt._driver().plan.parameters.values()} == {0, 1}
+def _every_recipe_gives_the_results_of_one_process(product):
+    for name, kind in dict.fromkeys([*product(RECIPES, KINDS), ("muon", "ddp")]):
+        one, opt = (build(way, RECIPES[name])[1] for way in ("one", kind))
+        for each in (one, opt):
+            take_steps(each, range(3))
+        # Shards add up their sums in another order.
+        bound = 0 if name == "elementwise" else 2e-6
+        torch.testing.assert_close(
+            results(opt), results(one), rtol=bound, atol=bound, msg=f"{name}, {kind}: {{}}".format
+        )
+        if kind == "ddp" and "muon" in name:
+            assert {placed.owner for placed in opt._driver().plan.parameters.values()} == {0, 1}
 
 
-def _masters_and_averages_are_read_and_written_alike():
-    for kind, master in itertools.product(KINDS, ("split", "split8", "fp32", "stochastic")):
+def _masters_and_averages_are_read_and_written_alike(product):
+    for kind, master in product(KINDS, ("split", "split8", "fp32", "stochastic")):
         optimizers = [
             build(k, {"master": master, "ema_decay": 0.75}, torch.bfloat16)[1] for k in (kind, "one")
         ]
@@ -134,17 +128,17 @@ def _fsdp_gathers_anew_on_entering_and_leaving_the_block():
     torch.testing.assert_close(*outputs)
 
 
-def _their_state_is_resharded_or_starts_afresh(folder):
-    for number, (saving, loading) in enumerate(itertools.pairwise((*KINDS, "ddp"))):
+def _their_state_is_resharded_or_starts_afresh(folder, product):
+    # Without the options, the loader takes them from the checkpoint.
+    cases = product(itertools.pairwise((*KINDS, "ddp")), (RECIPES["muonh"], MUON))
+    for number, ((saving, loading), recipe) in enumerate(cases):
         model, saver = build(saving, RECIPES["muonh"], torch.bfloat16)
         take_steps(saver, range(2))
         schuss.save_checkpoint(folder / str(number), model, saver)
-        # Without the options, the loader takes them from the checkpoint.
-        for recipe in (RECIPES["muonh"], MUON):
-            model, loader = build(loading, recipe, torch.bfloat16)
-            schuss.load_checkpoint(folder / str(number), model, loader)
-            loader.defaults["ema_decay"] = 0.75  # for `results`
-            assert_same_bits(results(loader), results(saver))
+        model, loader = build(loading, recipe, torch.bfloat16)
+        schuss.load_checkpoint(folder / str(number), model, loader)
+        loader.defaults["ema_decay"] = 0.75  # for `results`
+        assert_same_bits(results(loader), results(saver))
 
     model, old = build("shard", {})
     take_steps(old, range(2))
@@ -180,17 +174,17 @@ def _ranks_that_differ_in_a_modifier_are_told_so():
         take_steps(opt, [0])
 
 
-def _everything(folder):
-    _every_recipe_gives_the_results_of_one_process()
-    _masters_and_averages_are_read_and_written_alike()
+def _everything(folder, product):
+    _every_recipe_gives_the_results_of_one_process(product)
+    _masters_and_averages_are_read_and_written_alike(product)
     _fsdp_gathers_anew_on_entering_and_leaving_the_block()
-    _their_state_is_resharded_or_starts_afresh(folder)
+    _their_state_is_resharded_or_starts_afresh(folder, product)
     _only_a_matrix_that_is_zero_on_all_ranks_is_refused()
     _ranks_that_differ_in_a_modifier_are_told_so()
 
 
-def test_two_ranks(tmp_path):
-    on_ranks(2, _everything, tmp_path)
+def test_two_ranks(tmp_path, product):
+    on_ranks(2, _everything, tmp_path, product)
 
 
 @pytest.mark.parametrize("kind", ["offload", "in_backward"])
