@@ -65,6 +65,8 @@ def _under_fsdp2_it_trains_as_under_ddp_and_resumes(trainers):
 def _everything(folder):
     ranks = {"RANK": str(dist.get_rank()), "LOCAL_RANK": str(dist.get_rank()), "WORLD_SIZE": "2"}
     os.environ.update(ranks, LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    # On several CPU ranks, transformers 5.3 loads a checkpoint onto "cpu:0", which torch does not know.
+    torch.serialization.register_package(0, lambda _: None, lambda data, to: data if to == "cpu:0" else None)
     from tiny_gpt2 import Trainers
 
     trainers = Trainers(folder, ddp_backend="gloo", gradient_accumulation_steps=2)
