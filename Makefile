@@ -44,13 +44,22 @@ test-portable: $(VENV)/.development
 	qemu-x86_64 -cpu qemu64 build/x86/tests/cpp/schuss_tests
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/schuss_tests
 
-# From the sdist to a wheel, and from that to a demo in an empty virtualenv outside the checkout.
-.PHONY: test-wheel
-test-wheel: $(VENV)/.runtime
-	set -e; unset PYTHONPATH; scratch=$$(mktemp -d); trap 'rm -rf $$scratch' EXIT; \
-	  uv build --quiet --python $(PYTHON) --out-dir $$scratch; cd $$scratch; uv venv --python $(PYTHON) empty; \
-	  uv pip install --quiet --python empty/bin/python *.whl; empty/bin/schuss demo --steps 5; \
-	  ls empty/lib/*/site-packages/schuss/{py.typed,_engine.pyi}
+# Puts the sdist into dist, and a manylinux wheel that is built from it. The wheel uses torch's OpenMP runtime:
+# a copy of its own would start a second pool of threads.
+.PHONY: wheel test-wheel
+wheel: | $(VENV)/bin/uv
+	rm -rf build/wheel dist/schuss-*
+	env -u PYTHONPATH uv build --quiet --python $(PYTHON) --out-dir build/wheel
+	uv tool run --quiet --python $(PYTHON) --with patchelf --from 'auditwheel>=6.3' \
+	  auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
+
+# Installs that wheel into an empty virtualenv outside the checkout, and tests it with nothing else on the path.
+test-wheel: wheel
+	set -e; unset PYTHONPATH CC CXX; scratch=$$(mktemp -d); trap "$$(command -v rm) -rf $$scratch" EXIT; cd $$scratch; \
+	  uv venv --quiet --python $(PYTHON) empty; export PATH=$$scratch/empty/bin; \
+	  $(abspath $(VENV))/bin/uv pip install --quiet --python empty $(CURDIR)/dist/schuss-*.whl pytest; \
+	  pytest -q --noconftest -p no:cacheprovider $(CURDIR)/tests/wheel/check_installed.py
 
 test-python: build $(VENV)/.development
 	$(PYTHON) -m pytest -n logical --maxprocesses 4 --dist worksteal
@@ -126,6 +135,13 @@ lint: build build-tests
 	ruff format --check .
 	mypy
 
+.PHONY: lint-workflows
+lint-workflows: build/actionlint/bin/actionlint
+	$<
+
+build/actionlint/bin/actionlint:
+	micromamba create --quiet --yes --prefix $(abspath build/actionlint) --channel conda-forge actionlint
+
 format:
 	clang-format -i $(CXX_FILES)
 	ruff check --fix-only --quiet .
@@ -140,8 +156,11 @@ extension: $(if $(filter file,$(origin PYTHON)),$(VENV)/.runtime)
 	cmake -S . -B build/release -G Ninja -DSCHUSS_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON)
 	cmake --build build/release --target _engine
 
-$(VENV)/.runtime: pyproject.toml
-	test -x $(VENV)/bin/uv || (python3 -m venv $(VENV) && $(VENV)/bin/pip install --quiet uv)
+$(VENV)/bin/uv:
+	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet uv
+
+$(VENV)/.runtime: pyproject.toml | $(VENV)/bin/uv
 	uv pip install --python $(VENV) --requirements pyproject.toml --group build
 	touch $@
 

@@ -8,6 +8,8 @@ nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS ${glue})
 target_link_libraries(_engine PRIVATE schuss OpenMP::OpenMP_CXX)
 
 if(SKBUILD)
+  # torch's OpenMP runtime is there. So the process has that one alone, even if schuss is imported first.
+  set_target_properties(_engine PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
   install(TARGETS _engine DESTINATION schuss)
 else()
   # A development build runs from the source tree, with python/ on PYTHONPATH.
