@@ -18,6 +18,7 @@ from torch.nn import Parameter
 import schuss
 from conftest import needs_gpu, slow_if_emulated
 from ranks import EMULATED, everything, gpt, on_device_ranks, on_ranks, run, spread, take_steps, whole
+from schuss._distributed import overlap
 from schuss._step import offload
 from support import assert_same_bits, parameters_of
 
@@ -168,6 +169,42 @@ def _run_all(device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[needs_gpu, *slow_if_emulated])])
 def test_matrix_rules_and_share_norm_go_with_offload(device):
     on_device_ranks(device, 2, _run_all, device)
+
+
+def _fetch_means_as_they_arrive(device):
+    def trained(reduce_grads, way):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(15, 15) for _ in range(3))).to(device)
+        opt = schuss.AdamW(
+            model.named_parameters(), reduce_grads=reduce_grads, offload=way, max_grad_norm=0.1
+        )
+        for step in range(3):
+            generator = torch.Generator().manual_seed(step + 10 * dist.get_rank())
+            for _ in range(1 + (step == 1)):
+                model(torch.randn(4, 15, generator=generator).to(device)).square().mean().backward()
+            fetched.clear()
+            opt.step()
+            opt.zero_grad()
+        return everything(opt)
+
+    def fetch(link, copies):
+        fetched.extend(copies)
+        return real(link, copies)
+
+    use_small_buckets()
+    overlap.SMALLEST_BUCKET_BYTES = 256  # so that a tensor takes several
+    fetched, real, offload.Link.fetch = [], offload.Link.fetch, fetch
+    plain = trained(True, True)
+    for reduce_grads in ("overlap", "overlap_and_free"):
+        expected = trained(reduce_grads, True)
+        assert len(fetched) == 12
+        assert_same_bits(trained(reduce_grads, "overlap"), expected)
+        assert len(fetched) == 6  # the weights
+        torch.testing.assert_close(expected, plain)
+
+
+def test_reduced_gradients_start_down_during_backward(device):
+    on_device_ranks(device, 2, _fetch_means_as_they_arrive, device)
 
 
 def _train_from(configs):

@@ -282,9 +282,9 @@ def test_a_fetched_gradient_is_not_kept_alive(device):
     assert grad() is None
 
 
-@pytest.mark.parametrize("option", ["main_grad", "in_backward"])
+@pytest.mark.parametrize("option", ["main_grad", "in_backward", "reduce_grads"])
 def test_overlap_is_refused_where_no_gradient_could_start_early(option):
-    with pytest.raises(ValueError, match=f"offload='overlap' cannot go with '{option}'"):
+    with pytest.raises(ValueError, match=f"offload='overlap' cannot go with {option}=True"):
         schuss.AdamW(parameters(), offload="overlap", **{option: True})
 
 

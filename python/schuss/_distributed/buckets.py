@@ -156,16 +156,20 @@ class Reduction(NamedTuple):
     grad: Tensor | None  # None counts as zeros
     mean: Tensor
     accumulates: bool = False  # adds to `mean`, and does not overwrite it
+    on_arrival: Callable[[], None] | None = None  # called once all of `mean` is written
 
 
-def _receive(total: Callable[[], Tensor], parts: list[tuple[_Piece, Tensor, bool]], ranks: int) -> None:
+def _receive(total: Callable[[], Tensor], parts: list[tuple[_Piece, Reduction]], ranks: int) -> None:
     own = total()
-    for piece, mean, accumulates in parts:
+    for piece, reduction in parts:
+        mean = reduction.mean[piece.rows]
         summed = piece.slot(own)[: len(mean)]
-        if accumulates:
+        if reduction.accumulates:
             mean.add_(summed, alpha=1 / ranks)
         else:
             torch.div(summed, ranks, out=mean)
+        if reduction.on_arrival and piece.rows.stop == piece.share:
+            reduction.on_arrival()
 
 
 class ReduceScatter:
@@ -187,13 +191,13 @@ class ReduceScatter:
         self._buckets = deque(_buckets(shapes, sharers.size, elements))
         self._added = 0
         self._table: Tensor | None = None
-        self._parts: list[tuple[_Piece, Tensor, bool]] = []  # what is in the table
+        self._parts: list[tuple[_Piece, Reduction]] = []  # what is in the table
 
     def add(self, reduction: Reduction) -> None:
         """Afterwards its gradient may be freed. Its mean is there once `in_flight` has been waited for."""
         while self._buckets and (piece := self._buckets[0][len(self._parts)]).number == self._added:
             self._pack(piece, reduction.grad)
-            self._parts.append((piece, reduction.mean[piece.rows], reduction.accumulates))
+            self._parts.append((piece, reduction._replace(grad=None)))
             if len(self._parts) == len(self._buckets[0]):
                 self._send()
         self._added += 1

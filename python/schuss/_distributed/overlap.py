@@ -13,7 +13,7 @@ A rank that is further on than another joins that one's rounds until it has caug
 import itertools
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -24,11 +24,13 @@ from torch import Tensor
 
 from schuss._distributed import agreement, buckets
 from schuss._distributed.collectives import Axis
-from schuss._distributed.rank_plan import RankPlan
+from schuss._distributed.rank_plan import PlacedParameter, RankPlan
 from schuss._distributed.reduction import Means
 from schuss._distributed.sent_gradients import FreedGradient, KeptGradient, SentGradient, outdated
 from schuss._step.driver import Group
 from schuss._step.streams import OneStream
+
+OnMean = Callable[[PlacedParameter, Tensor], None]  # is told of this rank's part of each mean, as it arrives
 
 # The last bucket cannot be hidden, so a model has at least this many, unless they would be tiny.
 FEWEST_BUCKETS = 16
@@ -63,8 +65,8 @@ class _Status(NamedTuple):
 class OverlappedReduction:
     """`gradients` are on one device. `axes` are their process groups, in the same order on all ranks."""
 
-    def __init__(self, gradients: Sequence[SentGradient], axes: Sequence[Axis]) -> None:
-        self.gradients, self._axes = gradients, axes
+    def __init__(self, gradients: Sequence[SentGradient], axes: Sequence[Axis], on_mean: OnMean) -> None:
+        self.gradients, self._axes, self._on_mean = gradients, axes, on_mean
         self._by_param = {id(gradient.param): gradient for gradient in gradients}
         self._frees = any(isinstance(gradient, FreedGradient) for gradient in gradients)
         self._in_flight = buckets.InFlight(buckets_in_flight(self._frees))
@@ -216,7 +218,7 @@ class OverlappedReduction:
         reduction = gradient.take()
         if self._one_stream.stream is not None and reduction.grad is not None:
             reduction.grad.record_stream(self._one_stream.stream)
-        scatter.add(reduction)
+        scatter.add(reduction._replace(on_arrival=lambda: self._on_mean(gradient.placed, gradient.mean())))
         del self._unsent[gradient]
         self._ready_bytes -= self._ready.pop(gradient, 0)
 
@@ -254,7 +256,9 @@ class OverlappedReduction:
             raise
 
 
-def reduction_for(plan: RankPlan, groups: list[Group], rule: str) -> OverlappedReduction | None:
+def reduction_for(
+    plan: RankPlan, groups: list[Group], rule: str, on_mean: OnMean
+) -> OverlappedReduction | None:
     """A scalar is left to the step: it is not cut, and all ranks need the same bits of its mean."""
     kinds = {"overlap": KeptGradient, "overlap_and_free": FreedGradient}
     asked = [p for p in plan.parameters.values() if groups[p.group].get("reduce_grads") in kinds]
@@ -272,4 +276,4 @@ def reduction_for(plan: RankPlan, groups: list[Group], rule: str) -> OverlappedR
                 f"{gradients[0].placed.name} and {gradient.placed.name} are on different devices, but "
                 "gradients overlap backward on one only. Set 'reduce_grads' to True for the other's group."
             )
-    return OverlappedReduction(gradients, axes) if gradients else None
+    return OverlappedReduction(gradients, axes, on_mean) if gradients else None

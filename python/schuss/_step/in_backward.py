@@ -1,6 +1,7 @@
 """Updates each parameter from its gradient hook, as one part of a step."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -95,6 +96,8 @@ class InBackward:
         ]
         try:
             if left or loss is not None or not self.updated:
-                self._update(optimizer, left, loss)
+                stream = self._stream.stream
+                with self._stream.on(stream.device) if stream else nullcontext():
+                    self._update(optimizer, left, loss)
         finally:
             self.updated.clear()

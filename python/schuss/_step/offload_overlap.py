@@ -11,12 +11,13 @@ from schuss._step.driver import Group
 from schuss._step.gradient_hooks import GradientVersion, ParameterIndex
 
 if TYPE_CHECKING:
+    from schuss._distributed.rank_plan import PlacedParameter
     from schuss._step.optimizer import Optimizer
 
 _CONFLICTS = {
-    "main_grad": "hooks do not see it being written",
-    "in_backward": "that copies each gradient from its hook already",
-    "reduce_grads": "the ranks average each gradient after its hook",
+    "main_grad": "hooks do not see it being written. Set 'offload' to True",
+    "in_backward": "that copies each gradient from its hook already. Set 'offload' to True",
+    "reduce_grads": "the ranks would average the gradients only in the step. Set that to 'overlap' too",
 }
 
 
@@ -27,10 +28,8 @@ def _overlaps(group: Group) -> bool:
 def check(groups: Sequence[Group]) -> None:
     for group in filter(_overlaps, groups):
         for key, reason in _CONFLICTS.items():
-            if group.get(key):
-                raise ValueError(
-                    f"offload='overlap' cannot go with '{key}': {reason}. Set 'offload' to True."
-                )
+            if group.get(key) is True:
+                raise ValueError(f"offload='overlap' cannot go with {key}=True: {reason}.")
 
 
 class EarlyCopy(NamedTuple):
@@ -46,16 +45,25 @@ class OffloadInBackward:
         self._copies: dict[int, EarlyCopy] = {}  # by the parameter's id()
 
     def wants(self, group: Group) -> bool:
-        return _overlaps(group)
+        return _overlaps(group) and not group.get("reduce_grads")
 
     def on_gradient(self, optimizer: "Optimizer", index: ParameterIndex, param: Tensor) -> None:
         if not optimizer._hooks.has_begun:
             check(optimizer.param_groups)
-            final_gradients.check(optimizer.param_groups, _overlaps, "offload='overlap'", "set it to True")
+            other_way = "set reduce_grads='overlap' in the place of DDP, or set 'offload' to True"
+            final_gradients.check(optimizer.param_groups, self.wants, "offload='overlap'", other_way)
         grad = param.grad
-        # A DTensor that is placed otherwise than its parameter may be a summand. The step sees to the rest.
-        if grad is None or getattr(grad, "placements", None) != getattr(param, "placements", None):
-            return
+        # A DTensor that is placed otherwise than its parameter may be a summand.
+        if grad is not None and getattr(grad, "placements", None) == getattr(param, "placements", None):
+            self._fetch(param, grad)
+
+    def on_mean(self, groups: Sequence[Group], placed: "PlacedParameter", mean: Tensor) -> None:
+        """With `reduce_grads`, the step takes this rank's part of the mean for the gradient."""
+        if _overlaps(groups[placed.group]):
+            self._fetch(placed.param, mean)
+
+    def _fetch(self, param: Tensor, grad: Tensor) -> None:
+        """What is passed over here is left to the step."""
         values = getattr(grad, "_local_tensor", grad).detach()
         if offload.is_remote(param) and fingerprints.can_take(values) and _engine.is_plain(values):
             copy = offload.host_tensor(values.shape, values.dtype, param)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -118,6 +119,7 @@ class ReduceInBackward:
             from schuss._distributed.overlap import reduction_for
 
             check(groups)
-            self._reduction, self._chosen_by = reduction_for(plan, groups, rule), plan
+            on_mean = partial(optimizer._offload_in_backward.on_mean, groups)
+            self._reduction, self._chosen_by = reduction_for(plan, groups, rule, on_mean), plan
             if self._reduction:
                 self._end = _BackwardEnd(self._reduction.after_backward)
