@@ -65,7 +65,8 @@ test-python: build $(VENV)/.development
 	$(PYTHON) -m pytest -n logical --maxprocesses 4 --dist worksteal
 
 # The Python tests of the CUDA path, on an emulated GPU.
-EMULATED_TESTS = PYTHON=$(PYTHON) tests/cuda/emulate $(PYTHON) -m pytest --cuda tests/gpu tests/step/test_offload.py
+EMULATED_TESTS = PYTHON=$(PYTHON) tests/cuda/emulate $(PYTHON) -m pytest --cuda tests/gpu tests/step/test_offload.py \
+  tests/distributed/test_offload_on_ranks.py tests/distributed/test_fsdp2_hooks.py
 .PHONY: test-emulated
 test-emulated: build $(VENV)/.development
 	$(EMULATED_TESTS) -n logical --maxprocesses 4 --dist worksteal
@@ -87,7 +88,7 @@ GPU_PYTEST = $(GPU_PYTHON) -m pytest -q --cuda
 GPU_WORKERS = $(shell $(GPU_PYTHON) -c 'import xdist' 2> /dev/null && echo -n logical --maxprocesses 12)
 GPU_STAGES = gpu-build gpu-smoke gpu-bench gpu-tests gpu-sanitize
 GPU_RESULTS ?= build/gpu-check
-GPU_BENCH ?= --quick --row adamw --row clip --row bf16 --row split8
+GPU_BENCH ?= --quick --row adamw --row clip --row bf16 --row split8 --row offload_fp32 --row offload_bf16
 .PHONY: gpu-check gpu-tune $(GPU_STAGES)
 
 gpu-check:
