@@ -5,9 +5,11 @@ import os
 import runpy
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -55,3 +57,16 @@ def test_the_benchmark_compares_with_both_peers_although_the_ranks_clocks_differ
     (run,) = json.loads((tmp_path / "results.json").read_text())["runs"]
     assert [result["row"] for result in run["results"] if result["peer_ms"]] == ["zero", "zero", "fsdp"]
     assert [result["met"] for result in run["results"] if result["at_most"] == 1.1] == [True, True]
+
+
+def _run_the_overlap_suite(file):
+    with _launched():
+        bench.command(suite=["overlap"], model=["tiny"], seconds=0, json_file=file)
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_whole_iterations_fills_every_row(tmp_path):
+    on_ranks(2, _run_the_overlap_suite, tmp_path / "results.json")
+    (run,) = json.loads((tmp_path / "results.json").read_text())["runs"]
+    rows = Counter(result["row"] for result in run["results"] if result["value"] is not None)
+    assert rows == {"loopback": 6, "slow_link": 3, "rank_peak": 4, "free": 3}

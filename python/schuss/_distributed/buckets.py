@@ -41,9 +41,13 @@ class _Piece:
 
     def pairs(self, tensor: Tensor, table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of the tensor, each with its place in the table: the full parts, then the short one."""
-        slot, full = self.slot(table), len(tensor) // self.share
+        slot, ranks, full = self.slot(table), table.shape[0], self.shape[0] // self.share
+        if full == ranks:  # the usual case, in few operators, since this runs in hooks
+            parts = torch.unflatten(tensor, 0, (ranks, self.share))
+            yield parts if self.rows == slice(0, self.share) else parts[:, self.rows], slot
+            return
         yield tensor[: full * self.share].unflatten(0, (full, self.share))[:, self.rows], slot[:full]
-        if full < len(table) and len(short := self.part(tensor, full)):
+        if len(short := self.part(tensor, full)):
             yield short, slot[full, : len(short)]
 
 
@@ -162,8 +166,8 @@ class Reduction(NamedTuple):
 def _receive(total: Callable[[], Tensor], parts: list[tuple[_Piece, Reduction]], ranks: int) -> None:
     own = total()
     for piece, reduction in parts:
-        mean = reduction.mean[piece.rows]
-        summed = piece.slot(own)[: len(mean)]
+        mean, summed = reduction.mean[piece.rows], piece.slot(own)
+        summed = summed if summed.shape == mean.shape else summed[: len(mean)]
         if reduction.accumulates:
             mean.add_(summed, alpha=1 / ranks)
         else:

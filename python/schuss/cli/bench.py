@@ -48,9 +48,9 @@ def command(
     on_cpu = where.type == "cpu"
     on_ranks = launch.is_under_torchrun()
     if on_ranks:
-        if also_isa or set(suite or ()) - {"ranks"}:
-            raise ValueError("Under torchrun only the suite 'ranks' runs. Leave --suite and --also-isa out.")
-        suite = ["ranks"]
+        if also_isa or set(suite or ()) - {"ranks", "overlap"}:
+            raise ValueError("Under torchrun only the suites 'ranks' and 'overlap' run, without --also-isa.")
+        suite = suite or ["ranks"]
     elif also_isa:
         if not on_cpu:
             raise ValueError("--also-isa is about the CPU. Add --device cpu.")

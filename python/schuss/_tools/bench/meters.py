@@ -78,6 +78,7 @@ def unpooled_memory() -> Iterator[None]:
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, 64 << 10)
+    mallopt(_M_TRIM_THRESHOLD, 128 << 10)
     try:
         yield
     finally:  # to where glibc moves them by itself, once it has seen large tensors
