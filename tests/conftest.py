@@ -19,7 +19,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 slow_if_emulated = [pytest.mark.slow] if EMULATED else []
 
 # A product of parameters with more cases than this runs as a covering sample, and the rest is slow.
-MOST_COMBINATIONS = 8
+MOST_COMBINATIONS = 4
 
 # What the emulated GPU cannot show, and why.
 NOT_EMULATED = {

@@ -30,7 +30,7 @@ def test_only_the_combinations_of_a_large_product_become_slow(pytester, monkeypa
         def test_product(a, b): ...
 
         @over("a", 2)
-        @over("b", 3)
+        @over("b", 2)
         def test_small_product(a, b): ...
 
         @over("a", 20)
@@ -40,4 +40,4 @@ def test_only_the_combinations_of_a_large_product_become_slow(pytester, monkeypa
         "--collect-only", "-m", "not slow", "-k", "not cuda", "--disable-plugin-autoload"
     )
     names = [item.originalname for item in run.getcall("pytest_collection_finish").session.items]
-    assert names == ["test_product"] * 5 + ["test_small_product"] * 6 + ["test_table"] * 20
+    assert names == ["test_product"] * 5 + ["test_small_product"] * 4 + ["test_table"] * 20

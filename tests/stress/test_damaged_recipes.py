@@ -32,7 +32,7 @@ ENTRIES = [
 # Options that have no default.
 UNLISTED = ["flatten", "transposed", "split_sizes", "num_heads", "rank", "grafting_config"]
 SIZES = pytest.mark.parametrize(
-    "seeds", [range(200), pytest.param(range(200, 3000), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(80), pytest.param(range(80, 3000), marks=pytest.mark.slow)], ids=str
 )
 
 

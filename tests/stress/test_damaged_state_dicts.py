@@ -96,6 +96,6 @@ def outcomes(rule, seeds):
 
 
 @every_subject
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 800), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 800), marks=pytest.mark.slow)], ids=str)
 def test_a_damaged_state_dict_loads_or_changes_nothing(rule, seeds):
     assert capped(outcomes, rule, seeds) == {True, False}

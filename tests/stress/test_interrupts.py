@@ -67,13 +67,18 @@ def interrupted(action, line):
     return False
 
 
-def assert_whole_or_not_begun(make, action):
+@pytest.fixture(params=[5, pytest.param(1, marks=pytest.mark.slow)], ids=["every fifth line", "every line"])
+def lines(request):
+    return itertools.count(0, request.param)
+
+
+def assert_whole_or_not_begun(make, action, lines):
     opt = make()
     before = condition(opt)
     action(opt)
     after = condition(opt)
     outcomes = set()
-    for line in itertools.count():
+    for line in lines:
         opt = make()
         if not interrupted(lambda opt=opt: action(opt), line):
             break
@@ -107,16 +112,16 @@ def assert_whole_or_not_begun(make, action):
         "add_param_group",
     ],
 )
-def test_ctrl_c_leaves_a_call_whole_or_not_begun(options, action, device):
-    assert_whole_or_not_begun(lambda: trained(device, **options), action)
+def test_ctrl_c_leaves_a_call_whole_or_not_begun(options, action, device, lines):
+    assert_whole_or_not_begun(lambda: trained(device, **options), action, lines)
 
 
-def test_ctrl_c_leaves_a_load_whole_or_not_begun(device):
+def test_ctrl_c_leaves_a_load_whole_or_not_begun(device, lines):
     saved = trained(device, steps=3, eps=0.01).state_dict()
-    assert_whole_or_not_begun(lambda: trained(device), lambda opt: opt.load_state_dict(saved))
+    assert_whole_or_not_begun(lambda: trained(device), lambda opt: opt.load_state_dict(saved), lines)
 
 
-def test_after_ctrl_c_in_backward_each_parameter_is_whole_and_step_ends_the_step():
+def test_after_ctrl_c_in_backward_each_parameter_is_whole_and_step_ends_the_step(lines):
     def train(opt):
         sum(p.sum() for p in parameters_of(opt)).backward()
         reached.append("step")
@@ -131,7 +136,7 @@ def test_after_ctrl_c_in_backward_each_parameter_is_whole_and_step_ends_the_step
     before = snapshot(make())
     train(expected := make())
     after = snapshot(expected)
-    for line in itertools.count():
+    for line in lines:
         opt, reached = make(), []
         if not interrupted(lambda opt=opt: train(opt), line):
             break

@@ -42,8 +42,9 @@ def small(make, **options):
     return make(params, schedule={"name": "inverse_sqrt", "warmup_steps": 10}, **options)
 
 
-def test_100_000_steps_keep_memory_flat():
-    assert_flat(small(schuss.AdamW, max_grad_norm=1.0, metrics_every=2, skip_sigma=6).step, 100_000)
+@pytest.mark.parametrize("steps", [20_000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_many_steps_keep_memory_flat(steps):
+    assert_flat(small(schuss.AdamW, max_grad_norm=1.0, metrics_every=2, skip_sigma=6).step, steps)
 
 
 @pytest.mark.slow
