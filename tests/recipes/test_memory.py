@@ -3,6 +3,7 @@
 import ctypes
 import platform
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,8 +17,10 @@ import schuss
 from ranks import on_ranks
 from schuss._step import offload
 from schuss._tools.bench.meters import peak_bytes
+from schuss._tools.demo.model import GPT
 
 BF16, FP32 = torch.bfloat16, torch.float32
+EXAMPLES = Path(__file__).parents[2] / "examples" / "recipes"
 M_MMAP_THRESHOLD, M_PERTURB = -3, -6
 on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it measures through glibc's malloc")
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -209,3 +212,11 @@ def test_a_choice_that_changes_nothing_or_is_refused_is_not_offered(weightless):
 def test_a_run_that_could_not_start_is_refused(weightless, recipe, keywords, words):
     with pytest.raises(ValueError, match=words):
         schuss.plan(weightless, recipe).memory(**keywords)
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
+def test_on_one_rank_the_masters_and_the_state_are_those_of_the_plan(file):
+    with torch.device("meta"):
+        plan = schuss.plan(GPT(layers=1).bfloat16(), file, total_steps=100)
+    stated = plan.memory().to_dict()["schuss"]
+    assert stated["masters"] + stated["state"] == plan.state_bytes
