@@ -51,7 +51,6 @@ def command(
     warmup_steps: shared.WarmupSteps = None,
     settings: shared.Settings = None,
     as_json: shared.AsJson = False,
-    rules: RulesOption = None,
     world_size: Annotated[int, typer.Option(min=1, help="How many ranks train the model.")] = 1,
     fsdp: Annotated[
         bool, typer.Option("--fsdp", help="FSDP2 shards the model. Otherwise each rank has all weights.")
@@ -59,6 +58,7 @@ def command(
     device: Annotated[
         _Device, typer.Option(help="Where the run will be. It need not be here.")
     ] = _Device.cuda,
+    rules: RulesOption = None,
 ) -> None:
     """Show which rule a config gives each of a model's tensors and why, and the memory that a rank needs."""
     import schuss
