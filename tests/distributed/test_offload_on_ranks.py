@@ -28,7 +28,7 @@ WHOLE_TENSOR = [
     {"rule": "adamw", "max_grad_norm_ratio": 1.1, "metrics_every": 1, "caution": True},
     {"rule": "lamb", "weight_decay": 0.1},
     {"rule": "adafactor", "relative_step": False, "beta1": 0.9},
-    {"rule": "prodigy", "lr": 1.0, "d0": 1e-3, "d_coef": 10.0},
+    {"rule": "prodigy", "lr": 1.0, "d0": 1e-3, "d_coef": 10.0, "skip_nonfinite": True},
 ]
 
 
