@@ -5,6 +5,8 @@ VENV ?= .venv
 PYTHON ?= $(abspath $(VENV))/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+# Or else every rank and subprocess of the tests would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp')
 
@@ -71,7 +73,7 @@ EMULATED_TESTS = PYTHON=$(PYTHON) tests/cuda/emulate $(PYTHON) -m pytest --cuda 
 test-emulated: build $(VENV)/.development
 	$(EMULATED_TESTS) -n logical --maxprocesses 4 --dist worksteal
 
-test-slow: build $(VENV)/.development test-old-transformers
+test-slow: build $(VENV)/.development test-old-transformers test-hosts
 	$(PYTHON) -m pytest -m slow
 	$(EMULATED_TESTS) -m slow
 
@@ -81,6 +83,19 @@ test-old-transformers: build $(VENV)/.development
 	uv pip install --quiet --python $(VENV) --target $(VENV)/old-transformers --group old-transformers
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV))/old-transformers:$$PYTHONPATH \
 	  $(PYTHON) -m pytest -m '' tests/hosts/test_trainer*.py -k 'not distilgpt2'
+
+# Each of these hosts has a virtualenv of its own. The extension serves every torch, so they all share it.
+HOSTS = olmo-core torchtitan litgpt axolotl
+.PHONY: test-hosts $(HOSTS:%=test-%)
+test-hosts: $(HOSTS:%=test-%)
+
+$(HOSTS:%=test-%): test-%: build $(VENV)/hosts/%/.installed
+	$(VENV)/hosts/$*/bin/python -m pytest tests/pretraining/test_$(subst -,_,$*)*.py
+
+$(VENV)/hosts/%/.installed: $(VENV)/.runtime
+	uv venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	uv pip install --quiet --python $(@D) --requirements pyproject.toml --group host-$*
+	touch $@
 
 # These use the torch that is installed already, and no network. The most valuable stage comes first.
 GPU_PYTHON = $(shell command -v $(if $(filter file,$(origin PYTHON)),python3,$(PYTHON)))

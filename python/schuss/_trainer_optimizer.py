@@ -12,6 +12,7 @@ from transformers.trainer_utils import check_target_module_exists
 
 from schuss import _engine
 from schuss._build import build
+from schuss._checkpoint.options import CLIPPING
 from schuss._model import bare_names
 from schuss._plan import plan
 from schuss._recipe import Recipe
@@ -22,7 +23,6 @@ from schuss.dialects._hf_optim import DEFAULT_OPTIMS, optim_name, optim_options
 from schuss.dialects._matrices import FIXED_RATE
 from schuss.dialects._section import Options, Section
 
-CLIPPING = {"max_grad_norm", "max_grad_norm_ratio", "max_grad_value"}
 _UNDECAYED = "undecayed_by_trainer"
 
 
@@ -145,7 +145,7 @@ def _unsaid(stated: Options, args: TrainingArguments, steps: int) -> Options:
         del taken["lr"]
     elif defaults["lr"] is None:
         taken |= FIXED_RATE
-    if CLIPPING.isdisjoint(stated):
+    if stated.keys().isdisjoint(CLIPPING):
         taken["max_grad_norm"] = _max_grad_norm(args)
 
     schedule = stated.get("schedule")

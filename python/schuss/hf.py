@@ -17,8 +17,9 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from schuss._checkpoint import stock_trainer
+from schuss._checkpoint.options import CLIPPING
 from schuss._step.optimizer import Optimizer
-from schuss._trainer_optimizer import CLIPPING, build_for_trainer, sets_its_rate
+from schuss._trainer_optimizer import build_for_trainer, sets_its_rate
 from schuss.dialects import RecipeSource
 
 __all__ = ["Trainer", "with_schuss"]

@@ -3,6 +3,7 @@
 A line there may be added, or widened so that every use of the old one still works, but never dropped.
 """
 
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from schuss import _engine, hf
 from schuss.cli import app
 
 ROOT = Path(__file__).parents[2]
+HOSTS = ("axolotl", "olmo_core", "torchtitan")  # Their modules cannot be imported here.
 
 
 def signature(function):
@@ -42,6 +44,17 @@ def python_lines():
         yield from members(name, thing) if inspect.isclass(thing) else [name + signature(thing)]
 
 
+def host_lines():
+    for host in HOSTS:
+        tree = ast.parse((ROOT / "python" / "schuss" / f"{host}.py").read_bytes())
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef | ast.FunctionDef) and not node.name.startswith("_"):
+                yield f"schuss.{host}.{node.name}"
+                classes = (own for own in ast.walk(node) if isinstance(own, ast.ClassDef))
+                fields = (line for own in classes for line in own.body if isinstance(line, ast.AnnAssign))
+                yield from (f"schuss.{host}.{node.name}: {field.target.id}" for field in fields)
+
+
 def option_lines():
     for key, default in _engine.engine_defaults().items():
         yield f"option {key} = {default!r}"
@@ -66,7 +79,7 @@ def header_lines():
 def surface():
     return [
         line.rstrip()
-        for lines in (python_lines, option_lines, command_lines, header_lines)
+        for lines in (python_lines, host_lines, option_lines, command_lines, header_lines)
         for line in lines()
     ]
 
@@ -83,4 +96,4 @@ def test_every_other_module_is_private():
     names = {
         path.stem for path in (ROOT / "python" / "schuss").iterdir() if not path.name.startswith(("_", "."))
     }
-    assert names == {"cli", "dialects", "hf", "py"}
+    assert names == {"cli", "dialects", "hf", "py", "timm", *HOSTS}

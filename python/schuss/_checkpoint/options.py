@@ -13,6 +13,7 @@ from schuss._checkpoint.state import is_number
 from schuss._step import groups as _groups
 from schuss._step.driver import Group
 
+CLIPPING = ("max_grad_norm", "max_grad_norm_ratio", "max_grad_value")
 SHARDING = ("shard", "reduce_grads")
 STORAGE = ("master", "state_dtype", "offload")
 SCHEDULES = ("schedule", "weight_decay_schedule", "clip_schedule", "momentum_schedule", "beta2_schedule")
