@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullOptimStateDictConfig, ShardingStrategy, StateDictType
+from torch.distributed.fsdp import FullOptimStateDictConfig, MixedPrecision, ShardingStrategy, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import schuss
@@ -50,6 +50,7 @@ def backward(model, step):
 
 
 def train(model, opt, steps):
+    opt.train()
     for step in steps:
         opt.zero_grad()
         backward(model, step)
@@ -266,7 +267,21 @@ def _checkpoints(folder):
     _reshards(folder)
 
 
+def _mixed_precision():
+    """OLMo's default. torch's AdamW is the reference, since one process has no such forward pass."""
+    precision = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    model, twin = wrapped(mixed_precision=precision), wrapped(mixed_precision=precision)
+    opt, theirs = schuss.AdamW(model.parameters(), max_grad_norm=1.0), torch.optim.AdamW(twin.parameters())
+    train(model, opt, [0])
+    backward(twin, 0)
+    norm = twin.clip_grad_norm_(1.0)
+    theirs.step()
+    assert opt.metrics()["total_grad_norm"] == pytest.approx(float(norm), rel=1e-5)
+    torch.testing.assert_close(weights(model), weights(twin))
+
+
 def _other_strategies(folder):
+    _mixed_precision()
     _like_one_process(CASES[:1], sharding_strategy=ShardingStrategy.SHARD_GRAD_OP)
     _like_one_process(CASES[:1], sharding_strategy=ShardingStrategy.NO_SHARD)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))

@@ -11,6 +11,7 @@ import user_matrix_rules  # noqa: F401
 from ranks import gpt, on_ranks, spread, take_steps, whole
 from support import assert_same_bits
 
+CASES = [("sketching", {}), ("two_sided", {"dtype": torch.bfloat16, "state_dtype": "int8"})]
 SHAPES_SEEN = []
 
 
@@ -36,8 +37,8 @@ def everything(model, opt):
     return found | {name: whole(p) for name, p in model.named_parameters()}
 
 
-def _trains_and_reshards(folder, kinds):
-    for rule, options in (("two_sided", {"dtype": torch.bfloat16, "state_dtype": "int8"}), ("sketching", {})):
+def _trains_and_reshards(folder, kinds, cases=CASES):
+    for rule, options in cases:
         alone = build("one", rule, **options)
         SHAPES_SEEN.clear()
         take_steps(alone[1], range(len(kinds)))
@@ -53,7 +54,8 @@ def _trains_and_reshards(folder, kinds):
         everyone = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, SHAPES_SEEN)
 
-        assert sorted(shape for own in everyone for shape in own) == calls
+        # Under tensor parallelism, a matrix that it does not cut has an owner in each data-parallel mesh.
+        assert "fsdp+tp" in kinds or sorted(shape for own in everyone for shape in own) == calls
         assert_same_bits(everything(*previous), everything(*alone))
 
 
@@ -93,15 +95,48 @@ def _different_rules_all_raise():
         take_steps(build("fsdp", "scaled")[1], [0])
 
 
+def _replicas_and_other_drivers():
+    """Gradients come from a backward pass, which is the same on all ranks."""
+    tokens, found = torch.arange(8).view(1, 8), []
+    for kind, options in (
+        ("one", {}),
+        ("ddp", {}),
+        ("fsdp", {"in_backward": True}),
+        ("zero", {"offload": True}),
+    ):
+        model = gpt()
+        model.gain.requires_grad_(False)
+        options |= spread(model, kind)
+        wrapper = torch.nn.parallel.DistributedDataParallel(model) if kind == "ddp" else model
+        opt = schuss.build(wrapper, {"rule": "sketching", "lr": 0.01}, **options)
+        torch.manual_seed(dist.get_rank())
+        for _ in range(2):
+            wrapper(tokens).square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+        found.append(everything(model, opt))
+    for other in found[1:]:
+        assert_same_bits(other, found[0])
+
+
 def _on_two(folder):
-    _trains_and_reshards(folder, ("fsdp", "zero", "fsdp"))
-    _resumes_through_torch(folder / "torch")
+    _trains_and_reshards(folder, ("fsdp", "zero"), CASES[:1])
     _all_raise_and_go_on()
     _different_rules_all_raise()
 
 
 def test_owners_run_the_function_and_checkpoints_move_its_state(tmp_path):
     on_ranks(2, _on_two, tmp_path)
+
+
+def _further_ways(folder):
+    _resumes_through_torch(folder)
+    _replicas_and_other_drivers()
+
+
+@pytest.mark.slow
+def test_with_torchs_checkpoints_ddp_in_backward_and_offload(tmp_path):
+    on_ranks(2, _further_ways, tmp_path)
 
 
 @pytest.mark.slow
