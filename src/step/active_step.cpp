@@ -23,8 +23,6 @@ ActiveStep::ActiveStep(Persistent& optimizer, std::span<const Group> groups,
   for (const Parameter& p : parameters) ids_ = std::max(ids_, p.id.value_or(&p - parameters.data()) + 1);
   BoundParameters matrices;
   for (BoundParameter* p : parameters_) {
-    // A rank whose shard is empty may get no gradient, and yet has to add the tensor's sums to the others.
-    step_.measured |= step_.needs_grad && has_global_sums(p) && p->record.sharded_over != 0;
     if (!p->matrix) continue;
     matrices.push_back(p);
     if (inputs.algebra == nullptr) {

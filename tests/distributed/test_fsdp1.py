@@ -128,7 +128,7 @@ CASES = [
     (torch.float32, "adamw", {"state_dtype": "bf16", "ema_decay": 0.9}, True),
     (torch.bfloat16, "lion", {"cautious_wd": True, "weight_decay": 0.1}, True),
     (torch.float32, "lamb", {"max_grad_norm": 1.0}, False),
-    (torch.float32, "prodigy", {"lr": 1.0, "d0": 1e-4}, False),
+    (torch.float32, "prodigy", {"lr": 1.0, "d0": 1e-4, "skip_nonfinite": True}, False),
 ]
 
 
@@ -245,6 +245,8 @@ def _refuses():
             optimizer(model, **options)
     with pytest.raises(ValueError, match=r"'muon' needs each tensor's shape.*fully_shard"):
         schuss.build(model, {"rule": "muon"})
+    with pytest.raises(ValueError, match=r"'prodigy'.*skip_nonfinite=True"):
+        optimizer(model, "prodigy")
     for key in ("shard", "reduce_grads", "offload", "in_backward"):
         with pytest.raises(ValueError, match=f"'{key}' cannot go with FullyShardedDataParallel"):
             optimizer(model, **{key: True})
@@ -263,7 +265,7 @@ def _refuses():
 
 
 def _checkpoints(folder):
-    _resumes(folder, [(torch.bfloat16, {**ADAPTIVE, "state_dtype": "bf16"})])
+    _resumes(folder, [(torch.bfloat16, {**ADAPTIVE, "state_dtype": "bf16", "master": "split8"})])
     _reshards(folder)
 
 
@@ -288,7 +290,7 @@ def _other_strategies(folder):
     groups = (mesh.get_group("shard"), mesh.get_group("replicate"))
     _like_one_process(CASES, sharding_strategy=ShardingStrategy.HYBRID_SHARD, process_group=groups)
     sgd, free = {"rule": "sgd"}, {"rule": "adamwschedulefree"}
-    _resumes(folder, [(torch.float32, sgd), (torch.float32, free), (torch.bfloat16, {"master": "split8"})])
+    _resumes(folder, [(torch.float32, sgd), (torch.float32, free), (torch.bfloat16, {})])
 
 
 @pytest.mark.slow

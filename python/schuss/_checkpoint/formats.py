@@ -56,6 +56,9 @@ def write_master(weight: Tensor, source: Tensor, target: Tensor) -> None:
     """Each side is a remainder or a whole master."""
     if source.dtype == torch.int32:
         source = source.to(torch.int16)
+        # One that was 8-bit goes back without the weight, which torch's set_state_dict loads only later.
+        if target.dtype == torch.int8 and not source.remainder(256).any():
+            source = (source >> 8).to(torch.int8)
     if source.dtype == target.dtype or (source.is_floating_point() and target.is_floating_point()):
         target.copy_(source)
         return

@@ -76,6 +76,16 @@ def check_flattened(groups: list[Group], rule: str) -> None:
         _check_placement_options(group)
     for group in flat:
         _check_needs_no_shape(group, rule)
+        own, measures = (
+            str(group.get("rule", rule)),
+            ("max_grad_norm", "max_grad_norm_ratio", "skip_nonfinite"),
+        )
+        if _engine.rule_traits(own).global_sums and not any(map(group.get, measures)):
+            raise ValueError(
+                f"the rule '{own}' adds up over all tensors, and under FullyShardedDataParallel only the "
+                "sums of clipping or skipping tell a rank which of them have a gradient. Set "
+                "skip_nonfinite=True."
+            )
 
 
 def _check_placement_options(group: Group) -> None:
