@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import schuss
-from ranks import everything, on_device_ranks, on_ranks, whole
+from ranks import EMULATED, everything, on_device_ranks, on_ranks, whole
 from schuss._step import offload
 from support import assert_same_bits
 
@@ -89,11 +89,11 @@ def _follow_a_step_after_backward(device):
     assert_agree(mesh, {"offload": True, "max_grad_norm": 0.1}, early={"offload": "overlap"})
     _clip_after_the_hooks(mesh)
     assert_agree(mesh, {}, offload_policy=CPUOffloadPolicy(pin_memory=device == "cuda"))
-    if device == "cpu":
+    if not EMULATED:  # where each further kernel takes seconds to compile
         assert_agree(mesh, {"rule": "lamb"}, reshard_after_forward=False)
         assert_agree(mesh, {"rule": "adafactor", "relative_step": False})
         assert_agree(mesh, {"rule": "muon", "ns_dtype": "fp32"})
-    _skip_on_all_ranks(mesh)
+        _skip_on_all_ranks(mesh)
 
 
 def _clip_after_the_hooks(mesh):
