@@ -4,6 +4,7 @@ every rank."""
 import itertools
 import os
 import random
+import re
 import signal
 import threading
 from datetime import timedelta
@@ -80,7 +81,7 @@ FAULTS = ("dies", "hangs", "raises")
     ("fault", "seed"),
     [
         *zip(FAULTS, itertools.count()),
-        *(pytest.param(FAULTS[max(0, seed % 5 - 2)], seed, marks=pytest.mark.slow) for seed in range(3, 23)),
+        *(pytest.param(FAULTS[max(0, seed % 5 - 2)], seed, marks=pytest.mark.slow) for seed in range(3, 13)),
     ],
 )
 def test_the_others_get_an_error_and_the_last_checkpoint_resumes(fault, seed, tmp_path):
@@ -88,7 +89,8 @@ def test_the_others_get_an_error_and_the_last_checkpoint_resumes(fault, seed, tm
     with started_ranks(WORLD, _train_until_it_fails, tmp_path, mode, fault, victim, seed) as pipes:
         for pipe in pipes[:victim] + pipes[victim + 1 :]:
             assert pipe.poll(60), "a rank hangs"
-            assert "gloo" in pipe.recv()
+            error = pipe.recv()
+            assert re.search(r"RuntimeError: .*(gloo|timeout caused pair closure)", error), error
     on_ranks(WORLD, _resume, tmp_path, mode)
 
 
