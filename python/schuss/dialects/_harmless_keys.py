@@ -28,7 +28,7 @@ OLMO_CORE_CALLBACKS = """
 beaker checkpointer listcheckpointer checkpointreadynotifier configsaver hfconverter modelmerge metricsaver
 consolelogger comet wandb slacknotifier profiler garbagecollector monkeypatcher sequencelengthscheduler
 evaluator lmevaluator lmevaluatorcallbackconfig downstreamevaluator downstreamevaluatorcallbackconfig
-gapmonitor gpumonitor gpumemorymonitor speedmonitor stabilitymonitor float8handler moehandler
+gapmonitor gpumonitor gpumemorymonitor speedmonitor stabilitymonitor float8handler moehandler metrics
 """
 
 # With the flags of NVIDIA's Megatron-LM, and of the usual launchers.
