@@ -33,6 +33,7 @@ import schuss
 from ranks import _PRELOADED, on_ranks, placed_like, whole
 from schuss.olmo_core import MetricsCallback, SchussConfig
 from support import assert_same_bits
+from test_docs import ROOT, run_examples
 
 _PRELOADED += ["schuss.olmo_core"]
 
@@ -288,3 +289,10 @@ def test_the_config_is_registered_and_survives_being_saved():
 def test_what_the_loop_cannot_run_is_refused_by_build(recipe, message):
     with pytest.raises(ValueError, match=message):
         SchussConfig(recipe=recipe, lr=0.1).build(torch.nn.Linear(2, 2))
+
+
+def test_the_manuals_example_gives_schuss_the_clipping():
+    names = run_examples(ROOT / "docs" / "pretraining-hosts.md", of_olmo_core=True)
+    recipe = schuss.load_recipe(names["train_module"].optim.recipe).to_dict()
+    assert (recipe["lr"], recipe["max_grad_norm"]) == (1e-3, 1.0)
+    assert isinstance(names["trainer"].callbacks["schuss"], MetricsCallback)
