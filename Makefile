@@ -68,7 +68,7 @@ test-python: build $(VENV)/.development
 
 # The Python tests of the CUDA path, on an emulated GPU.
 EMULATED_TESTS = PYTHON=$(PYTHON) tests/cuda/emulate $(PYTHON) -m pytest --cuda tests/gpu tests/step/test_offload.py \
-  tests/distributed/test_offload_on_ranks.py tests/distributed/test_fsdp2_hooks.py tests/test_docs.py
+  tests/distributed/test_offload_on_ranks.py tests/distributed/test_fsdp2_hooks.py tests/user_rules tests/test_docs.py
 .PHONY: test-emulated
 test-emulated: build $(VENV)/.development
 	$(EMULATED_TESTS) -n logical --maxprocesses 4 --dist worksteal

@@ -81,7 +81,8 @@ class Inventory:
 
     def is_under_fsdp2(self) -> bool:
         """Whether `fully_shard` has taken the whole model, and not just some of its layers."""
-        return bool(self.modules) and all("FSDPModule" in _class_names(type(m)) for m in self.modules)
+        kinds: list[type] = [type(module) for module in self.modules]
+        return bool(kinds) and all("FSDPModule" in _class_names(kind) for kind in kinds)
 
     def _visit(self, module: nn.Module, prefix: str, owner: tuple[str, ...], *, in_head: bool) -> None:
         kind: type = type(module)
@@ -95,7 +96,8 @@ class Inventory:
         in_head = in_head or id(module) in self._heads
         # peft keeps an adapter beside the layer that it wraps. That of an embedding is a table too.
         if isinstance(adapted := module._modules.get("base_layer"), nn.Embedding):
-            owner = _class_names(type(adapted))
+            table: type = type(adapted)
+            owner = _class_names(table)
 
         for name, tensor in module._parameters.items():
             if tensor is not None:

@@ -36,5 +36,6 @@ class SchussPlugin(BasePlugin):
                 f"'optimizer' is {cfg.optimizer}, which axolotl builds itself. Make it adamw_torch, and give "
                 "schuss_recipe the 'rule' and its options."
             )
-        trainer.__class__ = hf._combined(type(trainer))
+        stock: type = type(trainer)
+        trainer.__class__ = hf._combined(stock)
         trainer._init_schuss(cfg.get("schuss_recipe"))

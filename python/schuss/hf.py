@@ -277,7 +277,8 @@ def with_schuss(cls: type[transformers.Trainer]) -> type[Any]:
             "be used. Put any groups or options from there into 'recipe'.",
             stacklevel=2,
         )
-    return _combined(cls)
+    base: type = cls
+    return _combined(base)
 
 
 @cache

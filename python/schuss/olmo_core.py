@@ -88,7 +88,7 @@ class SchussConfig(OptimConfig[Optimizer]):
         return _Optimizer
 
     def build(self, model: nn.Module, strict: bool = True) -> Optimizer:
-        options = load_recipe(self, **({} if strict else {"strict": False})).to_dict()
+        options = (load_recipe(self) if strict else load_recipe(self, strict=False)).to_dict()
         clips = any(options.get(key) for key in CLIPPING)
         sigma = None if clips else options.pop("skip_sigma", None)
         cls = _Adam if _engine.rule_traits(options["rule"]).adam else _Optimizer

@@ -124,8 +124,9 @@ class Optim(titan.Optim):
         first = next(iter(config.optimizer.optimizers), titan.AdamW.Config(pattern=""))
         kernels = {key: getattr(first, key, None) for key in ("foreach", "fused")}
         container = _OptimizersContainer(optimizer, model_parts, kernels)
+        built: dict[str, Any] = {"optimizer": _Built(container), "gradient_clipper": _Built(_NoClipping())}
         super().__init__(
-            replace(config, optimizer=_Built(container), gradient_clipper=_Built(_NoClipping())),
+            replace(config, **built),
             model_parts=model_parts,
             parallelism_context=parallelism_context,
             **arguments,

@@ -125,7 +125,7 @@ class FreedGradientTensor(Tensor):
         self.described = placed.name
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<the freed gradient of {self.described}>"
 
     @classmethod

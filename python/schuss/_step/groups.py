@@ -1,6 +1,6 @@
 """Checks the options in torch's parameter groups."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -129,7 +129,9 @@ def check_matrices(groups: list[Group], rule: str) -> None:
             _engine.matrix_work(group, rule, param.shape, parameter_name(group, position, first + position))
 
 
-def members(groups: list[Group], chosen: Callable[[Tensor, Group], bool]) -> list[tuple[Tensor, Group, str]]:
+def members(
+    groups: Sequence[Group], chosen: Callable[[Tensor, Group], bool]
+) -> list[tuple[Tensor, Group, str]]:
     """The chosen parameters, each with its group and its name."""
     found, first = [], 0
     for group in groups:

@@ -95,7 +95,8 @@ def _new_state(
     function: MatrixFunction, entries: Mapping[str, Any], group: Group, call: Call
 ) -> dict[str, Tensor]:
     """Runs the function on each matrix of a parameter, and leaves the changes in `call.grads`."""
-    keywords, numbers, new = function.keywords(call.options), itertools.count(), {}
+    keywords, numbers = function.keywords(call.options), itertools.count()
+    new: dict[str, Tensor] = {}
     for part, grads in enumerate(call.grads):
         keys = _keys(function, part, len(call.grads))
         places = list(itertools.product(*map(range, grads.shape[:2])))

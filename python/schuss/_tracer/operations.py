@@ -126,12 +126,16 @@ def _sum(input: Node, count: Node) -> Node:
     return node("sum", input) if input.per_element else input * count
 
 
-def _norm(input: Node, count: Node, order: Node | str | None = None) -> Node:
-    order = TWO if order is None or order == "fro" else order
+def _norm(input: Node, count: Node, p: Node | str | None = None) -> Node:
+    order = TWO if p is None or p == "fro" else p
     if isinstance(order, str) or (order.op == "constant" and not 0 < order.value < math.inf):
         raise ValueError("a norm's order must be a positive finite number, such as 1 or 2.")
     total = _sum(_power(input if order is TWO else node("abs", input), order), count)
     return _power(total, as_node(1 / order.value) if order.op == "constant" else ONE / order)
+
+
+def _vector_norm(input: Node, count: Node, ord: Node | None = None) -> Node:
+    return _norm(input, count, ord)
 
 
 def _variance(input: Node, count: Node, *, correction: Node = ONE, unbiased: bool = True) -> Node:
@@ -143,9 +147,9 @@ def _variance(input: Node, count: Node, *, correction: Node = ONE, unbiased: boo
 REDUCTIONS: dict[str, Operation] = {
     "sum": _sum,
     "mean": lambda input, count: _sum(input, count) / count,
-    "norm": lambda input, count, p=None: _norm(input, count, p),
+    "norm": _norm,
     "linalg_norm": lambda input, count: _norm(input, count),
-    "linalg_vector_norm": lambda input, count, ord=None: _norm(input, count, ord),
+    "linalg_vector_norm": _vector_norm,
     "var": _variance,
     "std": lambda input, count, **options: node("sqrt", _variance(input, count, **options)),
 }
@@ -158,8 +162,8 @@ SYNONYMS = {
 }
 
 # C has these under the same names.
-MATH_IN_C = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "log2", "log10", "erf", "lgamma")
-MATH_IN_C += ("floor", "ceil", "trunc", "fmod", "hypot", "copysign")
+MATH_IN_C = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "log2", "log10", "erf", "lgamma"]
+MATH_IN_C += ["floor", "ceil", "trunc", "fmod", "hypot", "copysign"]
 
 # The functions of Python's `math`.
 MATH: dict[str, Operation] = {

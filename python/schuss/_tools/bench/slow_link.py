@@ -26,8 +26,8 @@ class SlowLink(dist.ProcessGroup):
 
     bytes_per_second = float("inf")
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._free_at = 0.0
 
@@ -53,10 +53,10 @@ class SlowLink(dist.ProcessGroup):
     def allgather(self, outputs: Any, inputs: list[Tensor], *_: Any) -> dist.Work:  # type: ignore[override]
         return self._delayed(self._gloo.allgather(outputs, inputs), inputs[0], self.size())
 
-    def all_gather_single(self, output: Tensor, own: Tensor, *_: Any) -> dist.Work:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, own: Tensor, *_: Any) -> dist.Work:
         return self._delayed(self._gloo._allgather_base(output, own), output, 1)
 
-    def all_to_all_single(self, output: Tensor, table: Tensor, *_: Any) -> dist.Work:  # type: ignore[override]
+    def all_to_all_single(self, output: Tensor, table: Tensor, *_: Any) -> dist.Work:
         return self._delayed(self._gloo.alltoall_base(output, table, [], []), table, 1)
 
     # Their names in older versions of torch.
@@ -67,6 +67,7 @@ class SlowLink(dist.ProcessGroup):
 def slow_link(bytes_per_second: float) -> SlowLink:
     """A new group of all ranks."""
     dist.Backend.register_backend(_BACKEND, SlowLink, devices=["cpu"])
-    group: SlowLink = dist.new_group(backend=_BACKEND)
+    group = dist.new_group(backend=_BACKEND)
+    assert isinstance(group, SlowLink)
     group.bytes_per_second = bytes_per_second
     return group

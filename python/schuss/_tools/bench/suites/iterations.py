@@ -104,7 +104,7 @@ def _with_lora(workload: Workload) -> nn.Module:
     import peft
 
     config = peft.LoraConfig(r=16, target_modules="all-linear")
-    model: nn.Module = peft.get_peft_model(_pretrained(workload, torch.bfloat16), config)  # type: ignore[arg-type]
+    model: nn.Module = peft.get_peft_model(_pretrained(workload, torch.bfloat16), config)
     return model
 
 
