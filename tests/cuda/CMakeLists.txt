@@ -47,5 +47,7 @@ add_executable(schuss_cuda_tests ${tests} training.cpp)
 target_compile_definitions(schuss_cuda_tests PRIVATE ${lapack_definition} DRIVER_LIBRARY="$<TARGET_FILE:emulated_driver>")
 target_link_libraries(schuss_cuda_tests PRIVATE schuss emulated_grid GTest::gtest_main ${CMAKE_DL_LIBS})
 set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(libraries_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS EXAMPLE_RULE="${PROJECT_SOURCE_DIR}/examples/cpp/signum.h")
 add_dependencies(schuss_cuda_tests emulated_driver)
 add_test(NAME cuda COMMAND schuss_cuda_tests)

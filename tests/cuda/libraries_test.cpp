@@ -71,8 +71,7 @@ TEST(Compiler, GivesAKernelEvenIfTheCacheCannotBeWritten) {
 
 TEST(Compiler, BuildsASweepOfARuleFromAHeaderOutsideTheTree) {
   load_nvrtc();
-  const std::string text =
-      compile::read_file(std::filesystem::path(__FILE__).parent_path() / "../../examples/cpp/signum.h");
+  const std::string text = compile::read_file(EXAMPLE_RULE);
   const RuleInfo rule = {.id = 1000, .code = std::make_shared<RuleCode>(RuleCode{"example::Signum", text})};
   const RuleInfo* const rules[] = {&rule};
   const auto source = cuda::Source::of_sweep({.rule = rule.id, .reads = 3, .writes = 3}, 0, rules);
