@@ -111,10 +111,13 @@ std::unique_ptr<Backend> make_cuda_backend(int device) { return std::make_unique
 
 std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, CompiledRules rules,
                                             int architecture) {
-  std::vector<cuda::Source> sources = {cuda::Source::of_stages(rules)};
+  std::vector<cuda::Source> sources;
+  sources.reserve(sweeps.size() + 1);
   const int blocks_per_sm = cuda::LaunchOptions::from_environment().blocks_per_sm;
   for (const KernelKey& variant : sweeps)
     sources.push_back(cuda::Source::of_sweep(variant, blocks_per_sm, rules));
+  // Last, since it takes the longest, and a cache that cannot be written should be named before that.
+  sources.push_back(cuda::Source::of_stages(rules));
   std::vector<std::string> files;
   for (const cuda::Source& source : sources) {
     files.push_back(cuda::compile(source, architecture).file);
@@ -122,6 +125,7 @@ std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, C
     throw Error("the kernel cache '" + compile::cache_directory().string() +
                 "' cannot be written. Set SCHUSS_CACHE_DIR to a folder that can.");
   }
+  std::rotate(files.begin(), files.end() - 1, files.end());
   return files;
 }
 

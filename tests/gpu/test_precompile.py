@@ -18,7 +18,6 @@ from schuss.cli import app
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with a CUDA build of torch")
 
-ARCHITECTURES = [80, 90, 100]
 # By default, the other two are only checked for spills, which compiles the kernels of AdamW for them.
 MAINLY_SM_90 = [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))]
 # Kept between runs. A file's name has a digest of its source.
@@ -84,7 +83,10 @@ def test_every_rule_and_format_compiles(architecture):
     assert sass.run("cuobjdump", "--list-elf", files[-1]).strip().endswith(f".sm_{architecture}.cubin")
 
 
-def test_every_rule_and_format_compiles_with_the_oldest_nvrtc():
+@pytest.mark.parametrize(
+    "cases", [pytest.param(ADAMW, id="adamw"), pytest.param(OTHERS, id="others", marks=pytest.mark.slow)]
+)
+def test_the_kernels_compile_with_the_oldest_nvrtc(cases):
     """Its front end crashes on constructs that later ones accept."""
     folder = Path(sys.prefix) / "old-nvrtc" / "nvidia" / "cuda_nvrtc" / "lib"
     if not folder.exists():
@@ -94,15 +96,15 @@ import ctypes, glob
 for library in sorted(glob.glob("{folder}/libnvrtc[-.][bs]*")):
     ctypes.CDLL(library)
 from schuss import _engine
-for group, dtype in {ADAMW + OTHERS}:
+for group, dtype in {cases}:
     print(*_engine.precompile(90, group, dtype, dtype), sep="\\n")
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     files = set(map(Path, result.stdout.splitlines()))
-    assert set(map(kernel_name, files)) == set(map(kernel_name, compiled(90, ADAMW + OTHERS)))
+    assert set(map(kernel_name, files)) == set(map(kernel_name, compiled(90, cases)))
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", MAINLY_SM_90)
 def test_the_adamw_kernels_spill_no_registers(architecture):
     for file in compiled(architecture, ADAMW)[1:]:
         usage = sass.resource_usage(file)
@@ -143,7 +145,7 @@ def test_by_default_the_command_compiles_every_rule_for_fp32_and_bf16(asked):
     assert precompile("--arch", "sm_80", "--arch", "sm_100").exit_code == 0
     types = [("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", "float32")]
     assert {(number, group["rule"], *pair) for number, group, *pair in asked} == {
-        (number, rule, *pair) for number in (80, 100) for rule in _engine.rule_names() for pair in types
+        (number, rule, *pair) for number in (80, 100) for rule in _engine.rule_names(True) for pair in types
     }
     assert all(group.get("rank") for _, group, _, _ in asked if group["rule"].startswith("galore"))
 

@@ -291,10 +291,12 @@ def test_metrics_describe_the_gradient_and_the_weight_before_the_update(rule, de
     grads = [p.grad for p in parameters_of(opt)]
     assert metrics["total_grad_norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(grads)), rel=1e-5)
     assert metrics["grad/1.max"] == grads[1].abs().max()
-    for kind in {key.partition("/")[0] for key in metrics if key.endswith("/1.norm")} - {"grad"}:
+    for kind in {key.partition("/")[0] for key in metrics if key.endswith("/1.norm")} - {"grad", "update"}:
         entry = before["1.weight" if kind == "param" else f"1.{kind}"]
         assert metrics[f"{kind}/1.norm"] == pytest.approx(float(entry.norm()), rel=1e-5)
     assert "param/1.norm" in metrics
+    moved = snapshot(opt)["1.weight"] - before["1.weight"]
+    assert metrics["update/1.norm"] == pytest.approx(float(moved.norm()), rel=1e-3)
 
 
 @every_rule

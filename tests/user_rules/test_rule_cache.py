@@ -150,19 +150,27 @@ def test_clang_gives_the_same_bits(monkeypatch):
     assert_same_bits(trained("by_clang"), trained("adamw"))
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with a CUDA build of torch")
-def test_the_commands_run_a_file_of_rules(tmp_path, monkeypatch):
-    monkeypatch.setenv("SCHUSS_CACHE_DIR", str(EXAMPLES.parents[1] / "build" / "kernels"))
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)))
+
+
+def test_a_command_runs_a_file_of_rules(tmp_path):
     rules, recipe = tmp_path / "rules.py", tmp_path / "recipe.yaml"
     rules.write_text("import schuss\n@schuss.rule\ndef from_file(g, p, s, t):\n    return g.tanh()\n")
     recipe.write_text("rule: from_file\n")
 
-    def command(*words):
-        return CliRunner().invoke(app, list(map(str, words)))
-
     assert "--rules" in command("convert", recipe).output
     assert "rule: from_file" in command("convert", recipe, "--rules", rules).output
-    done = command(
-        "precompile", "--arch", "sm_90", "--dtype", "float32", "--recipe", recipe, "--rules", rules
-    )
-    assert done.output.startswith("3 kernels are in"), done.output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with a CUDA build of torch")
+def test_precompile_covers_an_optimizer_with_two_rules(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
+    (tmp_path / "recipe.yaml").write_text("{rule: mars, groups: [{role: bias, rule: adam_atan2}]}")
+    files = ("--rules", EXAMPLES / "mars.py", "--rules", EXAMPLES / "adam_atan2.py")
+    done = command("precompile", "--arch", "90", "--dtype", "float32", "--recipe", tmp_path / "recipe.yaml", *files)
+
+    assert done.exit_code == 0, done.output
+    # A stage kernel's name has the numbers of its users' rules.
+    assert sorted(file.name.split("-")[0].count("_") - 1 for file in tmp_path.glob("*stage*.cubin")) == [1, 1, 2]
