@@ -169,8 +169,14 @@ def test_precompile_covers_an_optimizer_with_two_rules(tmp_path, monkeypatch):
     monkeypatch.setenv("SCHUSS_CACHE_DIR", str(tmp_path))
     (tmp_path / "recipe.yaml").write_text("{rule: mars, groups: [{role: bias, rule: adam_atan2}]}")
     files = ("--rules", EXAMPLES / "mars.py", "--rules", EXAMPLES / "adam_atan2.py")
-    done = command("precompile", "--arch", "90", "--dtype", "float32", "--recipe", tmp_path / "recipe.yaml", *files)
+    done = command(
+        "precompile", "--arch", "90", "--dtype", "float32", "--recipe", tmp_path / "recipe.yaml", *files
+    )
 
     assert done.exit_code == 0, done.output
     # A stage kernel's name has the numbers of its users' rules.
-    assert sorted(file.name.split("-")[0].count("_") - 1 for file in tmp_path.glob("*stage*.cubin")) == [1, 1, 2]
+    assert sorted(file.name.split("-")[0].count("_") - 1 for file in tmp_path.glob("*stage*.cubin")) == [
+        1,
+        1,
+        2,
+    ]
