@@ -115,7 +115,8 @@ RuleInfo describe_matrix_rule(const matrix::Entry& entry) {
 std::vector<const RuleInfo*> rules_with_code(std::vector<const RuleInfo*> rules) {
   std::erase_if(rules, [](const RuleInfo* rule) { return !rule->code; });
   std::ranges::sort(rules, {}, &RuleInfo::id);
-  rules.erase(std::ranges::unique(rules, {}, &RuleInfo::id).begin(), rules.end());
+  const auto have_one_id = [](const RuleInfo* a, const RuleInfo* b) { return a->id == b->id; };
+  rules.erase(std::unique(rules.begin(), rules.end(), have_one_id), rules.end());
   return rules;
 }
 

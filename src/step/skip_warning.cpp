@@ -27,10 +27,10 @@ std::string describe_spike(const char* quantity, const SkipNotice::Judged& judge
 }
 
 std::string describe_reason(const SkipNotice& notice, const Suspects& suspects, const ParameterTable& table) {
-  const std::string bad_loss = "the loss is " + figure(notice.loss.value);
+  std::string bad_loss = "the loss is " + figure(notice.loss.value);
   if (notice.reason == Skip::kLoss) return bad_loss;
   if (notice.reason == Skip::kSpike) {
-    const std::string loss = notice.loss.is_spike() ? describe_spike("the loss", notice.loss) : "";
+    std::string loss = notice.loss.is_spike() ? describe_spike("the loss", notice.loss) : "";
     if (!notice.norm.is_spike()) return loss;
     return describe_spike("the gradient norm", notice.norm) + (loss.empty() ? "" : ", and " + loss);
   }
