@@ -33,7 +33,6 @@ class Weight:
     dtype: torch.dtype
     trainable: bool
     tied: bool
-    is_head: bool
 
     @property
     def elements(self) -> int:
@@ -63,7 +62,7 @@ def weights_of(inventory: Inventory) -> list[Weight]:
     described = inventory.described
     tied = {info.tied_to for info in described}
     return [
-        Weight(info.name, tuple(info.shape), tensor.dtype, info.trainable, i in tied, info.in_output_head)
+        Weight(info.name, tuple(info.shape), tensor.dtype, info.trainable, i in tied)
         for i, (info, tensor) in enumerate(zip(described, inventory.tensors, strict=True))
         if info.tied_to is None
     ]
@@ -89,7 +88,10 @@ def backward_bytes(weights: Sequence[Weight], ranks: Ranks) -> int:
         grads[weight.layer] += weight.nbytes * weight.trainable
     rest, rest_grads = gathered.pop("", 0), grads.pop("", 0)
     layer, layer_grads = max(gathered.values(), default=0), max(grads.values(), default=0)
-    head_grads = sum(w.nbytes for w in weights if w.trainable and (w.is_head or w.tied) and not w.layer)
+    # What follows the layers, such as the head, has its gradients before they do.
+    first = next((i for i, weight in enumerate(weights) if weight.layer), 0)
+    early = (w for i, w in enumerate(weights) if (i > first or w.tied) and not w.layer)
+    head_grads = sum(weight.nbytes for weight in early if weight.trainable)
     # A layer and its gradients, while the next is being gathered and the last one's gradients reduced.
     in_layers = head_grads + 2 * layer + 2 * layer_grads
     return rest + max(in_layers, rest_grads + summands + layer_grads)
