@@ -3,6 +3,7 @@ import itertools
 import os
 import re
 import signal
+import sys
 from collections import defaultdict
 
 import pytest
@@ -108,6 +109,13 @@ def device(request):
 def _one_thread_and_a_seed():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_accumulation_under_way():
+    """accelerate keeps that for the whole process, and skips steps after a test that has ended in one."""
+    if state := sys.modules.get("accelerate.state"):
+        state.GradientState()._set_sync_gradients(True)
 
 
 @pytest.fixture
