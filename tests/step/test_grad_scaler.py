@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import schuss
 from ranks import on_mesh, on_ranks
+from schuss._step import graphs
 from support import assert_near, assert_same_bits, master_of, random_parameters, snapshot, twins_of
 
 SHAPES = [(16, 8), (8,)]
@@ -88,12 +90,22 @@ def test_the_attributes_may_be_set_by_hand(device):
     opt = schuss.SGD([p], lr=1.0)
     assert opt._step_supports_amp_scaling
     for found_inf, expected in ((0, -2), (1, -2), (0, -4)):
-        opt.grad_scale, opt.found_inf = (
-            torch.tensor([3.0], device=device),
-            torch.tensor(found_inf, device=device),
-        )
+        opt.grad_scale = torch.tensor([3.0], device=device)
+        opt.found_inf = torch.tensor(found_inf, device=device)
         opt.step()
         assert (p.tolist(), opt.metrics()["skipped"]) == ([expected] * 4, found_inf)
+
+
+def test_attributes_that_a_graph_has_captured_stay_alive_when_they_are_deleted(monkeypatch):
+    (p,) = random_parameters([(4,)])
+    p.grad = torch.ones_like(p)
+    opt = schuss.SGD([p])
+    opt.grad_scale, opt.found_inf = torch.tensor(3.0), torch.tensor(0)
+    captured = [weakref.ref(opt.grad_scale), weakref.ref(opt.found_inf)]
+    monkeypatch.setattr(graphs, "is_capturing", lambda: True)
+    opt.step()
+    del opt.grad_scale, opt.found_inf
+    assert [tensor() for tensor in captured] == [3, 0]
 
 
 class Forwarding:

@@ -26,11 +26,9 @@ def _number(lr: object) -> float | None:
 
 
 def _same_format(old: Tensor, new: object) -> bool:
-    return isinstance(new, Tensor) and (old.shape, old.dtype, old.device) == (
-        new.shape,
-        new.dtype,
-        new.device,
-    )
+    if not isinstance(new, Tensor):
+        return False
+    return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
 
 
 class CapturedTensors:
@@ -41,9 +39,11 @@ class CapturedTensors:
         self._scalars: set[Tensor] = set()
 
     def add(
-        self, groups: Sequence[Group], state: State, params: Iterable[Tensor], loss: Tensor | None
+        self, groups: Sequence[Group], state: State, params: Iterable[Tensor], inputs: Iterable[object]
     ) -> None:
-        self._scalars.update(x for x in (loss, *(group["lr"] for group in groups)) if isinstance(x, Tensor))
+        """`inputs` are the step's loss, `grad_scale` and `found_inf`, as the user gave them."""
+        rates = (group["lr"] for group in groups)
+        self._scalars.update(scalar for scalar in (*inputs, *rates) if isinstance(scalar, Tensor))
         for param in params:
             entries = state.get(param, {}).items()
             self._state[param] = {key: entry for key, entry in entries if isinstance(entry, Tensor)}

@@ -383,7 +383,8 @@ class Optimizer(torch.optim.Optimizer):
         params = self._driver().step(self._engine, **inputs)
         if graphs.is_capturing():
             self._captured = self._captured or graphs.CapturedTensors()
-            self._captured.add(self.param_groups, self.state, params, inputs.get("loss"))
+            scalars = inputs.get("loss"), vars(self).get("grad_scale"), vars(self).get("found_inf")
+            self._captured.add(self.param_groups, self.state, params, scalars)
         self._warn_of_skips()
 
     @torch.compiler.disable
