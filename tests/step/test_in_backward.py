@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -111,6 +112,22 @@ def test_the_schedule_moves_once_a_step_with_gradients_or_without():
         opt.step()
         rates.append(opt.metrics()["lr"])
     assert rates == pytest.approx([0.5, 1, 5 / 6, 4 / 6, 3 / 6])
+
+
+def test_hooks_in_two_threads_move_the_schedule_once(monkeypatch):
+    """Autograd has a thread for each device, so a model that spans several has its hooks called so."""
+    first, second = (nn.Parameter(torch.zeros(())) for _ in range(2))
+    opt = schuss.SGD([first, second], lr=1.0, in_backward=True, schedule=SCHEDULE)
+
+    def start_the_other_hook(_):
+        monkeypatch.undo()
+        wait([pool.submit(second.backward)], timeout=0.1)
+
+    monkeypatch.setattr(torch.autograd.graph, "increment_version", start_the_other_hook)
+    with ThreadPoolExecutor(1) as pool:
+        first.backward()
+    opt.step()
+    assert (first.item(), second.item()) == (-0.5, -0.5)
 
 
 def test_a_second_backward_in_one_step_is_refused_and_changes_nothing():

@@ -1,5 +1,6 @@
 """The one hook on each parameter, through which an optimizer does all its work during backward."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -79,13 +80,15 @@ class GradientHooks:
         self.accumulating = False
         self.has_begun = False  # whether a listener has had a gradient since the last step
         self._listeners = listeners
+        self._lock = threading.RLock()  # Autograd calls hooks from one thread for each device.
         self._claimed: object = None  # what the groups looked like at the last `claim`
 
     def notify(self, optimizer: "Optimizer", index: ParameterIndex, param: Tensor) -> None:
-        for listener in self._listeners:
-            if param.grad is not None and listener.wants(optimizer.param_groups[index[0]]):
-                listener.on_gradient(optimizer, index, param)
-                self.has_begun = True
+        with self._lock:
+            for listener in self._listeners:
+                if param.grad is not None and listener.wants(optimizer.param_groups[index[0]]):
+                    listener.on_gradient(optimizer, index, param)
+                    self.has_begun = True
 
     def claim(self, optimizer: "Optimizer") -> None:
         """Hooks the parameters. A frozen one cannot be hooked, and is looked at again after each step."""
