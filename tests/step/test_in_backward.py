@@ -177,6 +177,14 @@ def test_what_cannot_work_is_refused_at_construction(options, reason):
         schuss.AdamW(Net().parameters(), in_backward=True, **options)
 
 
+def test_a_conflict_that_is_set_later_is_refused_at_the_first_gradient():
+    (model, opt), _ = pair()
+    opt.param_groups[0]["main_grad"] = True
+    with pytest.raises(ValueError, match="'in_backward' cannot go with 'main_grad'"):
+        model(0).backward()
+    assert not opt.state
+
+
 def test_a_refused_group_is_not_added():
     (_, opt), _ = pair()
     with pytest.raises(ValueError, match="max_grad_norm"):

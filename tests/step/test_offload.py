@@ -284,7 +284,7 @@ def test_a_fetched_gradient_is_not_kept_alive(device):
 
 @pytest.mark.parametrize("option", ["main_grad", "in_backward", "reduce_grads"])
 def test_overlap_is_refused_where_no_gradient_could_start_early(option):
-    with pytest.raises(ValueError, match=f"offload='overlap' cannot go with {option}=True"):
+    with pytest.raises(ValueError, match=f"offload='overlap' cannot go with '{option}' set to True"):
         schuss.AdamW(parameters(), offload="overlap", **{option: True})
 
 

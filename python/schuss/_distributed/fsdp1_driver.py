@@ -9,7 +9,7 @@ from schuss import _engine
 from schuss._distributed.driver import ShardedDriver
 from schuss._distributed.fsdp1 import FlatShard
 from schuss._distributed.rank_plan import PlacedParameter
-from schuss._step import groups as _groups
+from schuss._step import fsdp1_checks
 from schuss._step.driver import Group, StandIn
 
 
@@ -27,7 +27,7 @@ def _outline(entry: Any) -> Any:
 
 class Fsdp1Driver(ShardedDriver):
     def step(self, engine: _engine.Engine, **inputs: Any) -> list[Tensor]:
-        _groups.check_flattened(self.groups, self.rule)
+        fsdp1_checks.check(self.groups, self.rule)
         return super().step(engine, **inputs)
 
     def stand_in(self, param: Tensor, grad: Tensor | None, group: Group, name: str) -> StandIn:

@@ -12,8 +12,9 @@ from torch import Tensor
 from schuss import _engine
 from schuss._distributed.collectives import is_distributed, is_process_group
 from schuss._distributed.owners import Ownership, averaged_by, owned_state
+from schuss._step import fsdp1_checks
 from schuss._step.driver import Group
-from schuss._step.groups import check_flattened, is_flattened
+from schuss._step.groups import is_flattened
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -79,7 +80,7 @@ class ProcessGroups:
         if flattened := list(filter(is_flattened, params)):
             from schuss._distributed import fsdp1
 
-            check_flattened(groups, rule)
+            fsdp1_checks.check(groups, rule)
             flat_shards = fsdp1.flat_shards(flattened)
         is_sharded = flat_shards or any(g.get("shard") for g in groups) or any(map(_is_dtensor, params))
         self._check_owned_state_stays(groups)

@@ -8,7 +8,6 @@ from torch.nn.parameter import is_lazy
 
 from schuss import _engine
 from schuss._distributed.collectives import is_process_group
-from schuss._rules.user_pointwise import reads_ndim
 from schuss._step.driver import Group
 from schuss._step.group_keys import check_rule_choice
 
@@ -67,55 +66,6 @@ def drop_repeats(group: Group) -> None:
 def is_flattened(param: Tensor) -> bool:
     """Whether it belongs to a FullyShardedDataParallel."""
     return getattr(param, "_fsdp_flattened", False)
-
-
-def check_flattened(groups: list[Group], rule: str) -> None:
-    """Refuses what cannot work on the flat pieces of FSDP1, also where it happens to leave tensors whole."""
-    flat = [group for group in groups if any(map(is_flattened, group["params"]))]
-    for group in groups if flat else ():
-        _check_placement_options(group)
-    for group in flat:
-        _check_needs_no_shape(group, rule)
-        own, measures = (
-            str(group.get("rule", rule)),
-            ("max_grad_norm", "max_grad_norm_ratio", "skip_nonfinite"),
-        )
-        if _engine.rule_traits(own).global_sums and not any(map(group.get, measures)):
-            raise ValueError(
-                f"the rule '{own}' adds up over all tensors, and under FullyShardedDataParallel only the "
-                "sums of clipping or skipping tell a rank which of them have a gradient. Set "
-                "skip_nonfinite=True."
-            )
-
-
-def _check_placement_options(group: Group) -> None:
-    instead = {
-        "shard": "It shards the state itself, so leave that out",
-        "offload": "Give it cpu_offload=CPUOffload(offload_params=True)",
-        "in_backward": "Leave that out",
-    }
-    if key := next(filter(group.get, instead), None):
-        key, fix = "reduce_grads" if group.get("reduce_grads") else key, instead[key]
-        raise ValueError(f"'{key}' cannot go with FullyShardedDataParallel. {fix}, or use fully_shard.")
-
-
-def _check_needs_no_shape(group: Group, rule: str) -> None:
-    if group.get("hyperball"):
-        what = "'hyperball'"
-    elif str(group.get("state_dtype")).lower() == "int8":
-        what = "8-bit state"
-    elif (
-        _engine.is_matrix_rule(group, rule)
-        or reads_ndim.get(group.get("rule", rule))
-        or any(spec.extent == "row" for spec in _engine.state_specs(group, rule, "float32", (2, 2)))
-    ):
-        what = f"the rule '{group.get('rule', rule)}'"
-    else:
-        return
-    raise ValueError(
-        f"{what} needs each tensor's shape, but FullyShardedDataParallel shows the optimizer flat pieces. "
-        "Shard the model with torch.distributed.fsdp.fully_shard."
-    )
 
 
 def check_matrices(groups: list[Group], rule: str) -> None:

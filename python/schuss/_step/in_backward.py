@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from schuss import _engine
-from schuss._step import final_gradients
+from schuss._step import conflicts, final_gradients
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 from schuss._step.gradient_hooks import ParameterIndex
@@ -24,14 +24,11 @@ def wanted(groups: Sequence[Group]) -> bool:
 
 
 def check(optimizer: "Optimizer") -> None:
-    """Refuses whatever needs a gradient after its hook has freed it."""
+    """Has the engine refuse, in a step without parameters, whatever needs all gradients at once."""
     groups = optimizer.param_groups
     if not wanted(groups):
         return
-    for key in ("main_grad", "shard", "capturable"):
-        if any(group.get(key) for group in groups):
-            raise ValueError(f"'in_backward' cannot go with '{key}', which needs whole steps. Leave one out.")
-    # The engine judges the rest, on a step without parameters. Schedule-Free starts in eval mode.
+    # Schedule-Free starts in eval mode.
     trial, training = _engine.Engine(optimizer._rule), [{**group, "train_mode": True} for group in groups]
     try:
         trial.begin(training, {}, StepDriver(optimizer), 1, part=_FIRST_PART, only=[])
@@ -75,6 +72,7 @@ class InBackward:
             self._driver.step(optimizer._engine, loss=loss, part=_NEXT_PART, only=indices)
             optimizer._warn_of_skips()
         else:
+            conflicts.check(groups)
             final_gradients.check(groups, self.wants, "'in_backward'", "leave the option out")
             optimizer._run(loss=loss, part=_FIRST_PART, only=indices)
             self._driver: StepDriver = optimizer._driver()

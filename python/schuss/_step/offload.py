@@ -28,11 +28,6 @@ def wanted(groups: Sequence[Group]) -> bool:
     return any(group.get("offload") for group in groups)
 
 
-def check(groups: Sequence[Group]) -> None:
-    if wanted(groups) and any(group.get("capturable") for group in groups):
-        raise ValueError("'offload' cannot go with 'capturable': a graph holds no CPU work. Leave one out.")
-
-
 def is_remote(tensor: Tensor) -> bool:
     """A CPU parameter's state and update are where `offload` wants them already."""
     return tensor.is_cuda

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from schuss import _engine
-from schuss._step import final_gradients, fingerprints, offload
+from schuss._step import conflicts, final_gradients, fingerprints, offload
 from schuss._step.driver import Group
 from schuss._step.gradient_hooks import GradientVersion, ParameterIndex
 
@@ -14,22 +14,9 @@ if TYPE_CHECKING:
     from schuss._distributed.rank_plan import PlacedParameter
     from schuss._step.optimizer import Optimizer
 
-_CONFLICTS = {
-    "main_grad": "hooks do not see it being written. Set 'offload' to True",
-    "in_backward": "that copies each gradient from its hook already. Set 'offload' to True",
-    "reduce_grads": "the ranks would average the gradients only in the step. Set that to 'overlap' too",
-}
-
 
 def _overlaps(group: Group) -> bool:
     return group.get("offload") == "overlap"
-
-
-def check(groups: Sequence[Group]) -> None:
-    for group in filter(_overlaps, groups):
-        for key, reason in _CONFLICTS.items():
-            if group.get(key) is True:
-                raise ValueError(f"offload='overlap' cannot go with {key}=True: {reason}.")
 
 
 class EarlyCopy(NamedTuple):
@@ -49,7 +36,7 @@ class OffloadInBackward:
 
     def on_gradient(self, optimizer: "Optimizer", index: ParameterIndex, param: Tensor) -> None:
         if not optimizer._hooks.has_begun:
-            check(optimizer.param_groups)
+            conflicts.check(optimizer.param_groups)
             other_way = "set reduce_grads='overlap' in the place of DDP, or set 'offload' to True"
             final_gradients.check(optimizer.param_groups, self.wants, "offload='overlap'", other_way)
         grad = param.grad

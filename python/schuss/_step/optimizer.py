@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -26,12 +25,23 @@ from schuss._checkpoint.callers import find_caller
 from schuss._checkpoint.options import Passed, keys_passed
 from schuss._distributed.collectives import is_distributed, mean_loss
 from schuss._distributed.process_groups import ProcessGroups
-from schuss._step import deepspeed_checks, grad_scaler, graphs, in_backward, offload, offload_overlap, overlap
+from schuss._step import (
+    conflicts,
+    deepspeed_checks,
+    driver_choice,
+    fsdp1_checks,
+    grad_scaler,
+    graphs,
+    in_backward,
+    state_requests,
+)
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
 from schuss._step.gradient_hooks import GradientHooks
 from schuss._step.group_keys import GroupKeys
 from schuss._step.modifier_checks import ModifierChecks, record_peak_rate
+from schuss._step.offload_overlap import OffloadInBackward
+from schuss._step.overlap import ReduceInBackward
 from schuss._step.usage_warnings import UsageWarnings
 from schuss._step.weights import Weights
 
@@ -58,10 +68,10 @@ class Optimizer(torch.optim.Optimizer):
     _was_asked_for_state = False
     _has_stepped = False
 
-    # From a pickle without `_recipe_groups`: the model's parameters, with None for one that is not trained.
+    # From a pickle of release 0.1.0: the model's parameters, with None for one that is not trained.
     _registered: Sequence[Tensor | None] = ()
 
-    # If so, a plain tensor in a group is a host's copy.
+    # Whether every group was added with nn.Parameters. If so, a plain tensor in one is a host's copy.
     _was_given_parameters = True
 
     # From consolidate_state_dict until the state changes: all of it on one rank, and nothing on the others.
@@ -81,24 +91,29 @@ class Optimizer(torch.optim.Optimizer):
     def _setup(self, params: ParamsT, rule: str, defaults: Group) -> None:
         passed = keys_passed(type(self), defaults)
         self._rule = rule
-        self._engine = _engine.Engine(rule)
-        self._usage_warnings = UsageWarnings()
+        self._create_helpers([])
         self._process_groups = ProcessGroups()
         self._process_groups.take(defaults, None)
         choices = {key: defaults.pop(key) for key in self._KERNEL_CHOICES if key in defaults}
         super().__init__(params, {**_groups.checked(rule, defaults), **choices})
         self._passed = Passed(passed, self.defaults)
-        self._group_keys = GroupKeys([], rule)
-        self._modifier_checks, self._weights = ModifierChecks(), Weights()
         self._process_groups.first_groups = len(self.param_groups)
         self._engine.progress(self.param_groups)  # which checks the groups against each other
         self._all_groups = self.param_groups  # ZeRO shows one at a time
         self._hook_gradients()
 
+    def _create_helpers(self, groups: list[Group]) -> None:
+        """Those that a pickle leaves out. `groups` are the pickle's."""
+        self._engine = _engine.Engine(self._rule)
+        self._group_keys = GroupKeys(groups, self._rule)
+        self._modifier_checks = ModifierChecks()
+        self._usage_warnings = UsageWarnings()
+        self._weights = Weights()
+
     def _hook_gradients(self) -> None:
         self._in_backward = in_backward.InBackward()
-        self._offload_in_backward = offload_overlap.OffloadInBackward()
-        self._reduce_in_backward = overlap.ReduceInBackward()
+        self._offload_in_backward = OffloadInBackward()
+        self._reduce_in_backward = ReduceInBackward()
         self._hooks = GradientHooks([self._reduce_in_backward, self._in_backward, self._offload_in_backward])
         self._hooks.claim(self)
 
@@ -125,11 +140,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        # torch.distributed.checkpoint fails if its step for state adds a group, and calls this next.
-        if vars(self).pop("_was_asked_for_state", False) and (unfrozen := self._admit_unfrozen()):
-            for param in unfrozen:
-                param.grad = torch.zeros_like(param, dtype=param.grad_dtype)
-            self._driver().allocate(self._engine)
+        if state_requests.answer_for_unfrozen(self):
             super().zero_grad(set_to_none)
 
     def _add_group(self, param_group: Group) -> None:
@@ -149,11 +160,9 @@ class Optimizer(torch.optim.Optimizer):
             del param_group[key]
         _groups.drop_repeats(param_group)
         try:
-            _groups.check_flattened(self.param_groups, self._rule)
+            fsdp1_checks.check(self.param_groups, self._rule)
             _groups.check_matrices(self.param_groups, self._rule)
-            offload.check(self.param_groups)
-            offload_overlap.check(self.param_groups)
-            overlap.check(self.param_groups)
+            conflicts.check(self.param_groups)
             in_backward.check(self)
         except ValueError:
             self.param_groups.pop()
@@ -198,11 +207,8 @@ class Optimizer(torch.optim.Optimizer):
             wrappers.restore_clock(self._engine, self.param_groups, self.state)
         self._has_stepped = True
         grad_scale, found_inf = grad_scaler.take_inputs(self)
-        if not self.state and self._only_asks_for_state():
-            self._driver().allocate(self._engine)
-            self._was_asked_for_state = True
-            # torch reads only those keys of a flattened state dict that the live groups have.
-            state_dicts.write_progress(self._engine, self.param_groups)
+        if state_requests.is_request(self):
+            state_requests.answer(self)
             return
         self._admit_unfrozen()
         self._reduce_in_backward.finish(self)
@@ -342,11 +348,8 @@ class Optimizer(torch.optim.Optimizer):
             state["_process_groups"] = state.pop("_ties")
         super().__setstate__(state)
         if progress is not None:
-            self._engine = _engine.Engine(self._rule)
+            self._create_helpers(self.param_groups)
             self._engine.restore(self.param_groups, wrappers.estimated_clock(self.state) | progress)
-            self._usage_warnings = UsageWarnings()
-            self._modifier_checks, self._weights = ModifierChecks(), Weights()
-            self._group_keys = GroupKeys(self.param_groups, self._rule)
             self._hook_gradients()
             if self._recipe_groups:
                 self._recipe_groups.attach(self)
@@ -355,23 +358,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._was_given_parameters and deepspeed_checks.are_copies(self.param_groups)
 
     def _driver(self) -> StepDriver:
-        plan = self._process_groups.rank_plan(self.param_groups, self._rule)
-        offloads = offload.wanted(self.param_groups)
-        chosen_by = (weakref.ref(self), plan, offloads)
-        if self._last_driver is None or self._last_driver[0] != chosen_by:
-            if plan is None:
-                driver = offload.OffloadDriver(self) if offloads else StepDriver(self)
-            elif plan.flat_shards:
-                from schuss._distributed.fsdp1_driver import Fsdp1Driver
-
-                driver = Fsdp1Driver(self, plan)
-            else:
-                from schuss._distributed.driver import ShardedDriver
-                from schuss._distributed.offload import ShardedOffloadDriver
-
-                driver = (ShardedOffloadDriver if offloads else ShardedDriver)(self, plan)
-            self._last_driver = chosen_by, driver
-        return self._last_driver[1]
+        return driver_choice.current(self)
 
     def _run(self, **inputs: Any) -> None:
         self._weights.refuse_while_averaged(inputs.get("operation", "step"))
@@ -400,14 +387,6 @@ class Optimizer(torch.optim.Optimizer):
     def _has_hessian(self) -> bool:
         rules = {group.get("rule", self._rule) for group in self.param_groups}
         return any("update_hessian" in _engine.rule_traits(rule).operations for rule in rules)
-
-    def _only_asks_for_state(self) -> bool:
-        """torch.distributed.checkpoint has state made by a step with no rate and gradients of zero."""
-        if graphs.is_capturing() or not all(group["lr"] == 0 for group in self.param_groups):
-            return False
-        self._reduce_in_backward.join(self)
-        grads = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
-        return self._driver().only_zeros(grads)
 
     def _warn_of_skips(self) -> None:
         if message := self._engine.take_warning():

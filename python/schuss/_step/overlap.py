@@ -1,7 +1,7 @@
 """`reduce_grads="overlap"`: tells the reduction of each gradient, and of the end of each backward pass."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from schuss import _engine
+from schuss._step import conflicts
 from schuss._step.driver import Group
 from schuss._step.gradient_hooks import ParameterIndex
 
@@ -17,24 +18,9 @@ if TYPE_CHECKING:
     from schuss._distributed.reduction import Means
     from schuss._step.optimizer import Optimizer
 
-_CONFLICTS = {
-    "main_grad": "hooks do not see it being written",
-    "capturable": "the ranks agree on the host on what is left to send",
-}
-
 
 def _overlaps(group: Group) -> bool:
     return group.get("reduce_grads") in ("overlap", "overlap_and_free")
-
-
-def check(groups: Sequence[Group]) -> None:
-    for group in filter(_overlaps, groups):
-        for key, reason in _CONFLICTS.items():
-            if group.get(key):
-                raise ValueError(
-                    f"reduce_grads={group['reduce_grads']!r} cannot go with '{key}': {reason}. Set "
-                    "'reduce_grads' to True."
-                )
 
 
 class _BackwardEnd:
@@ -118,7 +104,7 @@ class ReduceInBackward:
         elif plan is not self._chosen_by:
             from schuss._distributed.overlap import reduction_for
 
-            check(groups)
+            conflicts.check(groups)
             on_mean = partial(optimizer._offload_in_backward.on_mean, groups)
             self._reduction, self._chosen_by = reduction_for(plan, groups, rule, on_mean), plan
             if self._reduction:
