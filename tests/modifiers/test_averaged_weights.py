@@ -90,6 +90,7 @@ def test_whatever_would_take_the_averages_for_the_trained_weights_is_refused(tmp
         for call in (
             *(opt.step, opt.eval, opt.state_dict),
             lambda: model(torch.ones(64)).sum().backward(),
+            lambda: copy.deepcopy(opt),
             lambda: opt.load_state_dict(saved),
             lambda: schuss.save_checkpoint(tmp_path, model, opt),
             lambda: schuss.load_checkpoint(tmp_path, model, opt),

@@ -81,6 +81,24 @@ def test_momentum_and_mu_are_one_option_and_the_later_write_wins(rule, option, o
         assert_same_bits(actual, expected)
 
 
+def reloaded(opt):
+    opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+    return opt
+
+
+@pytest.mark.parametrize("resume", [reloaded, copy.deepcopy])
+@pytest.mark.parametrize("writes_first", [True, False])
+def test_the_later_write_also_wins_before_the_first_step_and_across_a_resume(writes_first, resume):
+    opt = schuss.NorMuon([{"params": weights(make_model()), "momentum": 0.7}])
+    if not writes_first:
+        opt = resume(opt)
+    opt.param_groups[0]["mu"] = 0.2
+    if writes_first:
+        opt = resume(opt)
+    opt.step()
+    assert opt.param_groups[0]["mu"] == opt.param_groups[0]["momentum"] == 0.2
+
+
 @pytest.mark.parametrize(
     ("rule", "key", "value"),
     [

@@ -31,7 +31,7 @@ def check_rule_choice(group: Group, rule: str) -> None:
     raise ValueError(f"'{key}' is {group[key]!r}, but the group's rule is '{rule}'. Set 'rule' to '{meant}'.")
 
 
-def _momentum_option(group: Group, key: str) -> str | None:
+def _momentum_option(group: Group, rule: str, key: str) -> str | None:
     """The group's own option that `key` is another name for."""
     if key not in ("momentum", "mu"):
         return None
@@ -40,7 +40,7 @@ def _momentum_option(group: Group, key: str) -> str | None:
     names = (
         ("momentum", "mu", "betas") if key == "momentum" and "max_momentum" in group else ("momentum", "mu")
     )
-    return next((name for name in names if name != key and name in group), None)
+    return next((name for name in names if name in group and name not in _foreign_options(rule)), None)
 
 
 class GroupKeys:
@@ -50,7 +50,8 @@ class GroupKeys:
         """It does not warn of the keys that `groups` have already, which a checkpoint may have brought."""
         self._rule = rule
         self._warned = {(own, key) for group in groups for own, key in self._foreign_keys(group)}
-        self._momentum: dict[int, Any] = {}  # by the group's id: the value of both names at the last step
+        self._momentum: dict[int, Any] = {}  # by the group's id: the value that both names last had
+        self.align(groups)
 
     def _foreign_keys(self, group: Group) -> list[tuple[str, str]]:
         rule = str(group.get("rule", self._rule))
@@ -60,11 +61,18 @@ class GroupKeys:
             if not _engine.is_option(rule, key)
         ]
 
+    def align(self, groups: list[Group]) -> None:
+        """For groups that are added, saved or loaded, so that the next write to either name is noticed."""
+        for group in groups:
+            for rule, key in self._foreign_keys(group):
+                if option := _momentum_option(group, rule, key):
+                    self._copy_momentum(group, key, option)
+
     def apply(self, groups: list[Group]) -> None:
+        """The same before a step, with the warnings."""
         for number, group in enumerate(groups):
             for rule, key in self._foreign_keys(group):
-                option = _momentum_option(group, key)
-                if option is not None and option not in _foreign_options(rule):
+                if option := _momentum_option(group, rule, key):
                     self._copy_momentum(group, key, option)
                 elif (rule, key) not in self._warned:
                     self._warned.add((rule, key))

@@ -167,6 +167,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        self._group_keys.align([param_group])
         self._was_given_parameters &= deepspeed_checks.are_parameters(param_group)
         if hasattr(self, "_hooks"):  # or else a later group may yet fail the constructor
             self._hooks.claim(self)
@@ -293,6 +294,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         self._weights.refuse_while_averaged("be saved")
+        self._group_keys.align(self.param_groups)
         skips = state_dicts.write_progress(self._engine, self.param_groups)
         self._warn_of_skips()
         own = super().state_dict()
@@ -335,6 +337,8 @@ class Optimizer(torch.optim.Optimizer):
             loading.apply(self, loading.prepare(self, unloaded.without_unloaded(dict(state_dict))))
 
     def __getstate__(self) -> dict[str, Any]:
+        self._weights.refuse_while_averaged("be pickled or copied")
+        self._group_keys.align(self.param_groups)
         progress = self._engine.progress(self.param_groups)
         own = {"_rule": self._rule, "_ties": self._process_groups.fresh(), "_registered": self._registered}
         own |= {"_was_given_parameters": self._was_given_parameters, "_all_groups": self.param_groups}
