@@ -28,8 +28,9 @@ def assert_same_bits(actual, expected, what="the tensors"):
             assert_same_bits(actual[key], expected[key], f"the two '{key}'")
         return
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), f"{what} differ in type or shape"
-    differing = int((_bytes(actual) != _bytes(expected)).sum())
-    assert differing == 0, f"{what} differ in {differing} bytes"
+    actual, expected = _bytes(actual), _bytes(expected)
+    is_same = torch.equal(actual, expected)
+    assert is_same, f"{what} differ in {int((actual != expected).sum())} bytes"
 
 
 def master_of(opt, p):

@@ -105,14 +105,26 @@ def test_an_optimizer_is_freed_even_after_an_error_in_a_step(options, one_rank):
     assert not any(thing() is not None for thing in held)
 
 
-def test_nothing_follows_a_traceback_whatever_keeps_the_optimizer_alive():
-    program = """
-import threading, torch, schuss
+ENGINE_ALONE = """
+from schuss import _engine
+opt = _engine.Engine("adamw")
+"""
+WITH_A_HOOK = """
+import torch, schuss
 p = torch.ones(3, requires_grad=True)
 opt = schuss.AdamW([p])
 p.register_post_accumulate_grad_hook(lambda _, opt=opt: opt.step())
-threading.Thread(target=lambda opt: threading.Event().wait(), args=[opt], daemon=True).start()
 p.sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    "start", [ENGINE_ALONE, pytest.param(WITH_A_HOOK, marks=pytest.mark.slow)], ids=["engine", "optimizer"]
+)
+def test_nothing_follows_a_traceback_whatever_keeps_the_optimizer_alive(start):
+    program = f"""{start}
+import threading
+threading.Thread(target=lambda opt: threading.Event().wait(), args=[opt], daemon=True).start()
 raise KeyError("the end")
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)

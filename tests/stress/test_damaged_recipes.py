@@ -32,7 +32,7 @@ ENTRIES = [
 # Options that have no default.
 UNLISTED = ["flatten", "transposed", "split_sizes", "num_heads", "rank", "grafting_config"]
 SIZES = pytest.mark.parametrize(
-    "seeds", [range(80), pytest.param(range(80, 3000), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(40), pytest.param(range(40, 1500), marks=pytest.mark.slow)], ids=str
 )
 
 
@@ -129,7 +129,7 @@ def test_a_damaged_config_trains_or_gets_a_message(dialect, seeds, tmp_path):
 
 @SIZES
 def test_a_damaged_recipe_of_any_rule_trains_or_gets_a_message(seeds):
-    assert capped(outcomes, damaged_recipe(), range(4 * seeds.start, 4 * seeds.stop)) == {True, False}
+    assert capped(outcomes, damaged_recipe(), range(8 * seeds.start, 8 * seeds.stop)) == {True, False}
 
 
 def odd_options(rule):

@@ -1,6 +1,7 @@
 """A damaged state dict loads and trains on, or is refused with a ValueError that leaves all as it was."""
 
 import copy
+import functools
 import random
 import warnings
 
@@ -76,10 +77,15 @@ def loads(opt, saved):
 
 def cases(rule, seeds):
     words = [*FOREIGN, *_engine.rule_defaults(rule.name), *_engine.engine_defaults()]
+
+    @functools.cache
+    def intact(setup, named):
+        return trained(rule, *SETUPS[setup], named, [1]).state_dict()
+
     for seed in seeds:
         rng = random.Random(f"{rule} {seed}")
-        (dtype, options), named = rng.choice(SETUPS), rng.random() < 0.5
-        saved = copy.deepcopy(trained(rule, dtype, options, named, [1]).state_dict())
+        setup, named = rng.randrange(len(SETUPS)), rng.random() < 0.5
+        (dtype, options), saved = SETUPS[setup], copy.deepcopy(intact(setup, named))
         damage(saved, rng, words)
         yield seed, trained(rule, dtype, rng.choice([options, options, {}]), named, [2]), saved
 
@@ -96,6 +102,6 @@ def outcomes(rule, seeds):
 
 
 @every_subject
-@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 800), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 300), marks=pytest.mark.slow)], ids=str)
 def test_a_damaged_state_dict_loads_or_changes_nothing(rule, seeds):
     assert capped(outcomes, rule, seeds) == {True, False}

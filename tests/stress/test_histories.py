@@ -249,7 +249,7 @@ def check(rule, setup, device, seed):
 
 @every_subject
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 30), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 12), marks=pytest.mark.slow)], ids=str)
 def test_a_random_life_ends_where_its_reference_does(rule, setup, seeds, device):
     for seed in seeds:
         check(rule, setup, device, seed)

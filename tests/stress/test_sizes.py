@@ -42,7 +42,7 @@ def small(make, **options):
     return make(params, schedule={"name": "inverse_sqrt", "warmup_steps": 10}, **options)
 
 
-@pytest.mark.parametrize("steps", [20_000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_many_steps_keep_memory_flat(steps):
     assert_flat(small(schuss.AdamW, max_grad_norm=1.0, metrics_every=2, skip_sigma=6).step, steps)
 

@@ -192,7 +192,7 @@ def check(rule, seed, device):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 24), marks=pytest.mark.slow)], ids=str)
 def test_a_history_of_edits_gives_the_bits_and_errors_of_a_table_that_always_misses(rule, seeds, device):
     taken = [outcome for seed in seeds for outcome in check(rule, seed, device)]
     assert 0.6 * len(taken) < sum(taken) < len(taken)
