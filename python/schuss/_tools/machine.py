@@ -1,5 +1,6 @@
 """What a command runs on."""
 
+import os
 import time
 
 import torch
@@ -35,6 +36,13 @@ def describe(device: torch.device) -> str:
     else:
         hardware = f"CPU ({_engine.instruction_set()}, threads: {torch.get_num_threads()})"
     return f"schuss {_engine.version()}, torch {torch.__version__}, {hardware}"
+
+
+def memory_bytes(device: torch.device) -> int:
+    """All that the device has, free or not."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def now(device: torch.device) -> float:

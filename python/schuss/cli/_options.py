@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+Names = list[str] | None
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU where there is one")
 ]

@@ -8,9 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from schuss.cli._options import DeviceOption, output_option
-
-Names = list[str] | None
+from schuss.cli._options import DeviceOption, Names, output_option
 
 
 def command(
@@ -41,12 +39,12 @@ def command(
 ) -> None:
     """Time an optimizer step, or with --suite iterations whole iterations, against torch and other peers."""
     from schuss import _engine
-    from schuss._tools.bench import launch, runner
+    from schuss._tools.bench import runner, torchrun
     from schuss._tools.machine import choose_device
 
     where = choose_device(device)
     on_cpu = where.type == "cpu"
-    on_ranks = launch.is_under_torchrun()
+    on_ranks = torchrun.is_under_torchrun()
     if on_ranks:
         if also_isa or set(suite or ()) - {"ranks", "overlap"}:
             raise ValueError("Under torchrun only the suites 'ranks' and 'overlap' run, without --also-isa.")
@@ -64,7 +62,7 @@ def command(
         if json_file and not (on_ranks and os.environ["RANK"] != "0"):
             json_file.write_text(json.dumps({"runs": runs}, indent=2) + "\n")
 
-    with launch.joined(where) if on_ranks else nullcontext(where) as own:
+    with torchrun.joined(where) if on_ranks else nullcontext(where) as own:
         selection = runner.Selection(own, suite or (), row or (), model or (), seconds, quick)
         if list_rows:
             for name, entry, workload in selection.cases():

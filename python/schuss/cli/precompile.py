@@ -52,7 +52,8 @@ def command(
     ]
     if recipe or settings or dialect:
         with plain_warnings():
-            groups = list(_groups_of(load_recipe(recipe or {}, dialect, **keywords(settings)).to_dict()))
+            loaded = load_recipe(recipe or {}, **keywords(settings, dialect=dialect))
+            groups = list(_groups_of(loaded.to_dict()))
     types = [(weight, grad) for weight in weights for grad in dict.fromkeys((weight, "float32"))]
     jobs = [(number, group, *pair) for group, pair, number in product(groups, types, architectures)]
     files = set(_engine.precompile(*jobs[0]))  # alone, as it has the kernels that the others share

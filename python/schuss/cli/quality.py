@@ -6,9 +6,7 @@ from typing import Annotated
 
 import typer
 
-from schuss.cli._options import DeviceOption, output_option
-
-Names = list[str] | None
+from schuss.cli._options import DeviceOption, Names, output_option
 
 
 def command(

@@ -13,31 +13,19 @@ import torch
 from torch import Tensor
 
 from schuss._tools.bench import peers
-from schuss._tools.bench.harness import did_not_build
 from schuss._tools.bench.meters import Step
 from schuss._tools.bench.workloads import Workload
 
 
 def compiled(function: Callable[..., Any], *, dynamic: bool = False) -> Callable[..., Any]:
-    """torch.compile, whose failure, as without a C++ compiler, becomes a note in the table."""
-    from torch._dynamo.exc import BackendCompilerFailed
-
     torch.compiler.reset()  # earlier rows would count towards the limit on recompilations
-    kernel = torch.compile(function, fullgraph=True, dynamic=dynamic)
-
-    def call(*arguments: Any) -> Any:
-        try:
-            return kernel(*arguments)
-        except BackendCompilerFailed as error:
-            raise did_not_build(error) from error
-
-    return call
+    kernel: Callable[..., Any] = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    return kernel
 
 
 class FlatAdamW:
     def __init__(self, workload: Workload, dtype: torch.dtype = torch.float32, *, clip: bool = False) -> None:
-        shape = (workload.elements,)
-        self.weight, self.grad = workload.random(shape, dtype), workload.random(shape, dtype, seed=1)
+        self.weight, self.grad = workload.flat(dtype)
         self.master = self.weight.float()  # the weight itself, in fp32
         self.exp_avg, self.exp_avg_sq = torch.zeros_like(self.master), torch.zeros_like(self.master)
         self._clip = clip
@@ -83,6 +71,6 @@ def adamw_with_metrics(workload: Workload) -> Step:
 
 
 def lion(workload: Workload) -> Step:
-    weight, grad = (workload.random((workload.elements,), seed=seed) for seed in (0, 1))
+    weight, grad = workload.flat()
     exp_avg, kernel = torch.zeros_like(weight), compiled(peers.lion_formula)
     return lambda: kernel(weight, grad, exp_avg)

@@ -42,6 +42,18 @@ class Result:
         return not (too_low or too_high)
 
 
+def compared(measure: str, ours: float, theirs: float, at_least: float | None = None) -> Result:
+    """A peer's seconds over ours."""
+    return Result(measure, theirs / ours, at_least=at_least, schuss_ms=1e3 * ours, peer_ms=1e3 * theirs)
+
+
+def megabytes(measure: str, size: float | None, at_most: float | None = None) -> Result:
+    """`size` is in bytes, as `peak_bytes` gives it, and `at_most` in megabytes."""
+    if size is None:
+        return Result(measure, unit="MB", at_most=at_most, note="not measurable here")
+    return Result(measure, size / 1e6, "MB", at_most=at_most)
+
+
 @dataclass(frozen=True)
 class Row:
     key: str  # for --row
@@ -56,10 +68,6 @@ class Unavailable(Exception):
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:80] or type(error).__name__
-
-
-def did_not_build(error: Exception) -> Unavailable:
-    return Unavailable(f"did not build: {first_line(error)}")
 
 
 def warmed_up(make: Callable[[], Step], needs: str | None = None) -> Step:
@@ -153,15 +161,15 @@ def _against(peer: Peer, step: Step, workload: Workload) -> Result:
         raise Unavailable("left out")
     other = warmed_up(lambda: peer.make(workload), peer.needs)
     ours, theirs = median_seconds([step, other], workload.device, workload.seconds)
-    return Result(
-        f"vs {peer.name}", theirs / ours, at_least=peer.at_least, schuss_ms=1e3 * ours, peer_ms=1e3 * theirs
-    )
+    return compared(f"vs {peer.name}", ours, theirs, peer.at_least)
+
+
+def time_per_parameter(step: Step, workload: Workload) -> Result:
+    (seconds,) = median_seconds([step], workload.device, workload.seconds / 2)
+    return Result("time per parameter", 1e12 * seconds / workload.elements, "ps", schuss_ms=1e3 * seconds)
 
 
 def allocated(step: Step, workload: Workload, in_place: bool = True, what: str = "a step") -> Result:
     """Memory taken by a step that has run before. In place means 1% of the fp32 weights, or else 4 MB."""
-    size = peak_bytes(step, workload.device)
     limit = max(4, round(0.01 * 4 * workload.elements / 1e6)) if in_place else None
-    if size is None:
-        return Result(f"allocated by {what}", unit="MB", at_most=limit, note="not measurable here")
-    return Result(f"allocated by {what}", size / 1e6, "MB", at_most=limit)
+    return megabytes(f"allocated by {what}", peak_bytes(step, workload.device), limit)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from schuss._distributed.collectives import on_any_rank
+from schuss._distributed.collectives import Axis, largest, on_any_rank
 from schuss._tools.machine import now
 
 Step = Callable[[], object]
@@ -63,6 +63,10 @@ def mean_seconds(steps: Sequence[Step], device: torch.device, count: int) -> lis
             step()
             totals[number] += now(device) - start if done else 0
     return [total / count for total in totals]
+
+
+def largest_among_ranks(value: float) -> float:
+    return largest(torch.tensor([value], dtype=torch.float64), [Axis()]).item()
 
 
 def _peak_resident_bytes() -> int:

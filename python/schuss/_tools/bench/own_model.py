@@ -1,7 +1,6 @@
 """The shapes of a model that the user names."""
 
 import math
-import os
 from pathlib import Path
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from schuss._memory.tensors import weights_of
 from schuss._model import Inventory
 from schuss._tools.bench.workloads import MODELS, Shapes
+from schuss._tools.machine import memory_bytes
 from schuss._tools.weightless import weightless_model
 
 # Our tensors and one peer's are alive together, and the peer with fp32 masters has most.
@@ -16,13 +16,11 @@ _BYTES_PER_ELEMENT = 36
 
 
 def _room(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(0.9 * torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    return int((0.9 if device.type == "cuda" else 0.5) * memory_bytes(device))
 
 
 def shapes_of(name: str, device: torch.device) -> Shapes:
-    """Says how many they are. Of a model that is too large, the last layers are left out."""
+    """Prints how many tensors there are. A model that is too large loses its last layers."""
     if "/" not in name and not Path(name).is_dir():
         raise ValueError(
             f"There is no --model {name} here. Give a folder with a config.json, a name on the Hugging Face "

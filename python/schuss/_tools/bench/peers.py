@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
-from schuss._tools.bench.harness import did_not_build
 from schuss._tools.bench.meters import Step
 from schuss._tools.bench.workloads import Workload, gradients
 
@@ -21,7 +20,7 @@ def clip_factor(norm: Tensor) -> Tensor:
     return (MAX_GRAD_NORM / (norm + 1e-6)).clamp(max=1)
 
 
-def _fused(parameters: list[Tensor]) -> torch.optim.AdamW:
+def fused_adamw(parameters: list[Tensor]) -> torch.optim.AdamW:
     return torch.optim.AdamW(parameters, **ADAMW, fused=True)
 
 
@@ -33,19 +32,31 @@ def clipped(parameters: list[Tensor], optimizer: torch.optim.Optimizer) -> Step:
     return step
 
 
+def clipped_fused(parameters: list[Tensor]) -> Step:
+    return clipped(parameters, fused_adamw(parameters))
+
+
+def clipped_zero_redundancy(parameters: list[Tensor], *, views: bool) -> Step:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    optimizer = ZeroRedundancyOptimizer(
+        parameters, torch.optim.AdamW, parameters_as_bucket_view=views, **ADAMW, fused=True
+    )
+    return clipped(parameters, optimizer)
+
+
 def fused(workload: Workload) -> Step:
-    return _fused(workload.parameters()).step
+    return fused_adamw(workload.parameters()).step
 
 
 def clip_and_fused(workload: Workload) -> Step:
-    parameters = workload.parameters()
-    return clipped(parameters, _fused(parameters))
+    return clipped_fused(workload.parameters())
 
 
 def folded_norm(workload: Workload) -> Step:
     """Clips inside the fused kernel, by the attribute through which GradScaler unscales."""
     parameters = workload.parameters()
-    optimizer: Any = _fused(parameters)
+    optimizer: Any = fused_adamw(parameters)
 
     def step() -> None:
         optimizer.grad_scale = 1 / clip_factor(get_total_norm(gradients(parameters), foreach=True))
@@ -57,7 +68,7 @@ def folded_norm(workload: Workload) -> Step:
 def master_weights(workload: Workload) -> Step:
     """Mixed precision in Megatron's way."""
     weights, masters = workload.parameters(torch.bfloat16), workload.parameters()
-    update = clipped(masters, _fused(masters))
+    update = clipped_fused(masters)
 
     @torch.no_grad()
     def step() -> None:
@@ -77,7 +88,7 @@ def reductions(tensor: Tensor) -> list[Tensor]:
 def reductions_and_fused(workload: Workload) -> Step:
     """Like OLMo, it clips by the norms that it has taken anyway."""
     parameters = workload.parameters()
-    optimizer, grads = _fused(parameters), gradients(parameters)
+    optimizer, grads = fused_adamw(parameters), gradients(parameters)
 
     @torch.no_grad()
     def step() -> object:
@@ -111,11 +122,7 @@ def eager_lion(workload: Workload) -> Step:
 
 def deepspeed(workload: Workload) -> Step:
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it wants a CUDA toolkit wherever there is a GPU
-    parameters = workload.parameters()
-    try:
-        from deepspeed.ops.adam import DeepSpeedCPUAdam
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-        optimizer = DeepSpeedCPUAdam(parameters, **ADAMW)
-    except (ImportError, RuntimeError) as error:
-        raise did_not_build(error) from error
-    return clipped(parameters, optimizer)
+    parameters = workload.parameters()
+    return clipped(parameters, DeepSpeedCPUAdam(parameters, **ADAMW))

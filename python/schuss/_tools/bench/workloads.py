@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -98,6 +99,28 @@ class Workload:
             parameters.append(torch.nn.Parameter(self.random(shape, dtype)))
             parameters[-1].grad = self.random(shape, dtype, seed=1)
         return parameters
+
+    def flat(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+        """All weights in one buffer, and all gradients in another."""
+        return self.random((self.elements,), dtype), self.random((self.elements,), dtype, seed=1)
+
+    def fully_sharded(self) -> list[Tensor]:
+        """New parameters with gradients, which FSDP2 has sharded over the default process group."""
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import fully_shard
+
+        model = torch.nn.Module()
+        for number, shape in enumerate(self.shapes.values()):
+            model.register_parameter(f"p{number}", torch.nn.Parameter(self.random(shape)))
+        world: Any = torch.distributed.group.WORLD
+        fully_shard(model, mesh=DeviceMesh.from_group(world, self.device.type))
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().clone()
+        return list(model.parameters())
+
+    def tokens(self, vocabulary: int, sequences: int, length: int, seed: int = 0) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        return torch.randint(vocabulary, (sequences, length), generator=generator).to(self.device)
 
 
 def gradients(parameters: Sequence[Tensor]) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Trains the same model on the same batches with several optimizers."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,42 +16,23 @@ from torch.optim import Optimizer
 import schuss
 from schuss._tools.demo.model import GPT
 from schuss._tools.demo.text import Corpus
-from schuss._tools.demo.training import History, train
+from schuss._tools.demo.training import MAX_GRAD_NORM, History, scheduled, torchs_adamw, train
 
 Entrant = Callable[[nn.Module], Optimizer]
 
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.95), "weight_decay": 0.1}
-_MAX_GRAD_NORM = 1.0
-
-
-def _scheduled(optimizer: Optimizer, steps: int) -> Optimizer:
-    """Adds a linear warm-up and a cosine decay, through torch's own scheduler."""
-
-    def factor(step: int) -> float:
-        return min(1, 10 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
-
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-    optimizer.register_step_post_hook(lambda *_: scheduler.step())
-    return optimizer
 
 
 def schuss_and_torch(steps: int) -> dict[str, Entrant]:
     def with_schuss(model: nn.Module) -> Optimizer:
-        return _scheduled(schuss.AdamW(model.parameters(), **_ADAMW, max_grad_norm=_MAX_GRAD_NORM), steps)
+        return scheduled(schuss.AdamW(model.parameters(), **_ADAMW, max_grad_norm=MAX_GRAD_NORM), steps)
 
     def with_torch(model: nn.Module) -> Optimizer:
-        parameters = list(model.parameters())
-
-        def clip(*_: object) -> None:
-            nn.utils.clip_grad_norm_(parameters, _MAX_GRAD_NORM, foreach=True)
-
-        optimizer = torch.optim.AdamW(parameters, **_ADAMW, fused=True)
-        optimizer.register_step_pre_hook(clip)
-        return _scheduled(optimizer, steps)
+        return scheduled(torchs_adamw(model, **_ADAMW), steps)
 
     def with_8_bits(model: nn.Module) -> Optimizer:
-        recipe = {**_ADAMW, "max_grad_norm": _MAX_GRAD_NORM, "master": "split8", "state_dtype": "int8"}
-        return _scheduled(schuss.build(model.bfloat16(), recipe), steps)
+        recipe = {**_ADAMW, "max_grad_norm": MAX_GRAD_NORM, "master": "split8", "state_dtype": "int8"}
+        return scheduled(schuss.build(model.bfloat16(), recipe), steps)
 
     return {"schuss AdamW": with_schuss, "torch fused AdamW": with_torch, "schuss 8-bit, bf16": with_8_bits}
 

@@ -1,9 +1,11 @@
 """The training loop, for any torch optimizer."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from torch.optim import Optimizer
 
 from schuss._tools.machine import now
 
+MAX_GRAD_NORM = 1.0
 _HESSIAN_EVERY = 10
 
 
@@ -32,6 +35,29 @@ class History:
     @property
     def final_held_out(self) -> float:
         return self.held_out[len(self.losses)]
+
+
+def torchs_adamw(model: nn.Module, **options: Any) -> Optimizer:
+    """The fused one. It clips in a step hook, so that clipping counts towards the optimizer's time."""
+    parameters = list(model.parameters())
+
+    def clip(*_: object) -> None:
+        nn.utils.clip_grad_norm_(parameters, MAX_GRAD_NORM, foreach=True)
+
+    optimizer = torch.optim.AdamW(parameters, **options, fused=True)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
+def scheduled(optimizer: Optimizer, steps: int) -> Optimizer:
+    """Adds a linear warm-up and a cosine decay, through torch's own scheduler."""
+
+    def factor(step: int) -> float:
+        return min(1, 10 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    return optimizer
 
 
 def state_bytes(optimizer: Optimizer) -> int:
@@ -69,10 +95,7 @@ def train(
     evaluations: int = 1,
     after_step: Callable[[float], object] = lambda loss: None,
 ) -> History:
-    """Trains on the model's device, and evaluates on `held_out` at even intervals, last at the end.
-
-    Whatever belongs to the optimizer's time, such as torch's clipping, goes into its step hooks.
-    """
+    """Trains on the model's device, and evaluates on `held_out` at even intervals, last at the end."""
     device = next(model.parameters()).device
     evaluate_at = {steps * (i + 1) // evaluations for i in range(evaluations)}
     scale = getattr(optimizer, "scale", lambda loss: loss)

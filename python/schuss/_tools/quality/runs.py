@@ -1,13 +1,11 @@
 """Trains one model on the same batches once for each storage format."""
 
-import math
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from itertools import islice
 from typing import Any
 
 import torch
@@ -17,9 +15,7 @@ from torch.nn import functional
 import schuss
 from schuss._tools.demo.model import GPT
 from schuss._tools.demo.text import Corpus
-from schuss._tools.demo.training import loss_of
-
-_MAX_GRAD_NORM = 1.0
+from schuss._tools.demo.training import MAX_GRAD_NORM, evaluate, scheduled, torchs_adamw, train
 
 REFERENCE = "torch-fp32"
 # The weights' type, and the options.
@@ -50,7 +46,7 @@ class Study:
 STUDIES = {
     "demo": Study("The demo model", lr=1e-3, steps=1000, seeds=3),
     # Most updates are then below half of the gap between two bf16 weights.
-    "low-rate": Study("The demo model at a low rate", lr=3e-5, steps=1000, seeds=3),
+    "low-rate": Study("The demo model at a low learning rate", lr=3e-5, steps=1000, seeds=3),
     "finetune": Study(
         "distilgpt2", lr=1e-4, steps=20, seeds=1, batch=2, held_out=12, pretrained="distilbert/distilgpt2"
     ),
@@ -97,31 +93,14 @@ def _run(device: torch.device, study: Study, name: str, seed: int) -> Run:
     model.to(device, dtype)
     held_out = corpus.held_out(study.held_out).to(device)
     adamw: dict[str, Any] = {"lr": study.lr, "betas": (0.9, 0.999), "weight_decay": 0.1}
-    optimizer: torch.optim.Optimizer
     if name == REFERENCE:
-        optimizer = torch.optim.AdamW(model.parameters(), **adamw, fused=True)
+        optimizer = torchs_adamw(model, **adamw)
     else:
-        optimizer = schuss.AdamW(
-            model.parameters(), **adamw, **options, max_grad_norm=_MAX_GRAD_NORM, seed=seed
-        )
-
-    def factor(step: int) -> float:
-        done = step / study.steps
-        return min(1, 10 * (step + 1) / study.steps) * (0.55 + 0.45 * math.cos(math.pi * done))
-
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-    evaluate = torch.no_grad()(lambda: float(loss_of(model, held_out)))
-    first_loss = evaluate() if name == REFERENCE else None
-    for batch in torch.stack(list(islice(corpus.batches(study.batch, seed=seed), study.steps))).to(device):
-        if isinstance(optimizer, schuss.Optimizer):
-            optimizer.scale(loss_of(model, batch)).backward()
-        else:
-            loss_of(model, batch).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-    return Run(study, name, seed, first_loss, evaluate())
+        options = {**adamw, **options, "max_grad_norm": MAX_GRAD_NORM, "seed": seed}
+        optimizer = schuss.AdamW(model.parameters(), **options)
+    first_loss = evaluate(model, optimizer, held_out) if name == REFERENCE else None
+    train(model, scheduled(optimizer, study.steps), corpus.batches(study.batch, seed=seed), study.steps)
+    return Run(study, name, seed, first_loss, evaluate(model, optimizer, held_out))
 
 
 def run_all(

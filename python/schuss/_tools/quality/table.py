@@ -33,7 +33,7 @@ def rows(runs: Sequence[Run]) -> list[Row]:
 
 def markdown(study: Study, rows: Sequence[Row]) -> str:
     lines = [
-        f"{study.title}: {study.steps} steps at a peak rate of {study.lr:g}, "
+        f"{study.title}: {study.steps} steps at a peak learning rate of {study.lr:g}, "
         f"from a held-out loss of {fmean(rows[0].first_losses):.4f}.",
         "",
         "| Weights | `master` | `state_dtype` | Held-out loss | By seed | Against fp32 | Within the bound |",

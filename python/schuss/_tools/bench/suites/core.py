@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -10,25 +9,17 @@ import schuss
 from schuss._tools.bench import compiled, peers
 from schuss._tools.bench.harness import Contender, Peer, Race, Row, Sweep, ceiling
 from schuss._tools.bench.meters import Step
+from schuss._tools.bench.ours import ADAMW_SWEEPS, adamw, clipped_adamw, clipping_optimizer
 from schuss._tools.bench.workloads import Workload
 
-PLAIN = (Sweep(read=[4], rewritten=[4, 4, 4]),)
-CLIPPED = (Sweep(read=[4]), *PLAIN)
+_CLIPPED = (Sweep(read=[4]), *ADAMW_SWEEPS)
 _SPLIT_MASTER = (Sweep(read=[2]), Sweep(read=[2], rewritten=[2, 2, 4, 4]))
 _LION = (Sweep(read=[4], rewritten=[4, 4]),)
 
 
-def adamw(workload: Workload, dtype: torch.dtype = torch.float32, **options: Any) -> Step:
-    step: Step = schuss.AdamW(workload.parameters(dtype), **peers.ADAMW, **options).step
-    return step
-
-
-clipped_adamw = partial(adamw, max_grad_norm=peers.MAX_GRAD_NORM)
-
-
 def _adamw_with_metrics(workload: Workload) -> Step:
     named = list(zip(workload.shapes, workload.parameters(), strict=True))
-    optimizer = schuss.AdamW(named, **peers.ADAMW, max_grad_norm=peers.MAX_GRAD_NORM, metrics_every=1)
+    optimizer = clipping_optimizer(named, metrics_every=1)
     return lambda: (optimizer.step(), optimizer.metrics())
 
 
@@ -52,14 +43,14 @@ def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
     plain = [
         Peer("torch fused", peers.fused, 1.0),
         *torch_compile(compiled.FlatAdamW),
-        ceiling(PLAIN, device, target(1 / 1.05, 0.9)),
+        ceiling(ADAMW_SWEEPS, device, target(1 / 1.05, 0.9)),
     ]
     clipping = [
         Peer("clip_grad_norm_ + fused", peers.clip_and_fused, target(1.4, 1.2)),
         Peer("fused with grad_scale", peers.folded_norm, 1.0),
         *torch_compile(partial(compiled.FlatAdamW, clip=True)),
         *cpu_only(Peer("clip + DeepSpeedCPUAdam", peers.deepspeed, 1.0, needs="deepspeed", slow=True)),
-        ceiling(CLIPPED, device, target(None, 0.9)),
+        ceiling(_CLIPPED, device, target(None, 0.9)),
     ]
     bf16 = [
         Peer("copy, clip, fused, copy back", peers.master_weights, target(2.0, 1.7)),
@@ -82,14 +73,14 @@ def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
     ]
     clipped_bf16 = partial(clipped_adamw, dtype=torch.bfloat16)
     return [
-        Row("adamw", "AdamW in fp32", Race(adamw, plain, PLAIN)),
-        Row("clip", "AdamW with clipping", Race(clipped_adamw, clipping, CLIPPED)),
+        Row("adamw", "AdamW in fp32", Race(adamw, plain, ADAMW_SWEEPS)),
+        Row("clip", "AdamW with clipping", Race(clipped_adamw, clipping, _CLIPPED)),
         Row(
             "bf16", "AdamW in bf16 with master weights and clipping", Race(clipped_bf16, bf16, _SPLIT_MASTER)
         ),
-        Row("metrics", "AdamW with clipping and all metrics", Race(_adamw_with_metrics, metrics, CLIPPED)),
+        Row("metrics", "AdamW with clipping and all metrics", Race(_adamw_with_metrics, metrics, _CLIPPED)),
         Row(
-            "small", "AdamW with clipping, small tensors", Race(clipped_adamw, small, CLIPPED), ["2000x1024"]
+            "small", "AdamW with clipping, small tensors", Race(clipped_adamw, small, _CLIPPED), ["2000x1024"]
         ),
         Row("lion", "Lion", Race(lion, lion_peers, _LION)),
     ]

@@ -15,13 +15,14 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C._distributed_c10d import HashStore
 
 import schuss
 from schuss._distributed.collectives import Axis
 from schuss._tools.bench import peers
-from schuss._tools.bench.harness import Result, Row
+from schuss._tools.bench.harness import Result, Row, compared
+from schuss._tools.bench.ours import clipping_optimizer
 from schuss._tools.bench.workloads import Workload, gradients
 
 Sample = Callable[[], float]  # takes one step, and returns its seconds
@@ -36,14 +37,14 @@ def _is_emulated() -> bool:
     return "emulated_gpu" in sys.modules
 
 
-def _medians_ms(samples: Sequence[Sample], workload: Workload) -> list[float]:
+def _median_seconds(samples: Sequence[Sample], workload: Workload) -> list[float]:
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + workload.seconds
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         rounds.append([sample() for sample in samples])
         if workload.device.type == "cuda":
             torch.cuda.synchronize(workload.device)
-    return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def _two_sets_of_gradients(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -51,11 +52,7 @@ def _two_sets_of_gradients(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _sampler(parameters: list[Tensor], *, ours: bool = True, clock: Clock = time.thread_time) -> Sample:
-    optimizer: torch.optim.Optimizer
-    if ours:
-        optimizer = schuss.AdamW(parameters, **peers.ADAMW, max_grad_norm=peers.MAX_GRAD_NORM)
-    else:
-        optimizer = torch.optim.AdamW(parameters, **peers.ADAMW, fused=True)
+    optimizer = clipping_optimizer(parameters) if ours else peers.fused_adamw(parameters)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10**6)
     step = optimizer.step if ours else peers.clipped(parameters, optimizer)
     grads = _two_sets_of_gradients(parameters)
@@ -74,31 +71,18 @@ def _sampler(parameters: list[Tensor], *, ours: bool = True, clock: Clock = time
 
 
 def _plain(workload: Workload) -> Iterator[Result]:
-    samples = [_sampler(workload.parameters(), ours=ours) for ours in (True, False)[: 2 - _is_emulated()]]
-    ours, *theirs = _medians_ms(samples, workload)
-    yield Result("a step", ours, "ms", at_most=0.4 if len(workload.shapes) <= 148 else None)
-    yield from (Result(_PEER, peer / ours, schuss_ms=ours, peer_ms=peer) for peer in theirs)
+    sides = [True] if _is_emulated() else [True, False]
+    samples = [_sampler(workload.parameters(), ours=ours) for ours in sides]
+    ours, *theirs = _median_seconds(samples, workload)
+    yield Result("a step", 1e3 * ours, "ms", at_most=0.4 if len(workload.shapes) <= 148 else None)
+    yield from (compared(_PEER, ours, peer) for peer in theirs)
 
 
 def _whole_step_on_the_cpu(workload: Workload) -> Iterator[Result]:
     workload = Workload(workload.model, torch.device("cpu"), workload.seconds)
     samples = [_sampler(workload.parameters(), ours=ours, clock=time.perf_counter) for ours in (True, False)]
-    ours, theirs = _medians_ms(samples, workload)
-    yield Result(_PEER, theirs / ours, at_least=6, schuss_ms=ours, peer_ms=theirs)
-
-
-def _fully_sharded(workload: Workload) -> list[Tensor]:
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
-
-    model = nn.Module()
-    for number, shape in enumerate(workload.shapes.values()):
-        model.register_parameter(f"p{number}", nn.Parameter(workload.random(shape)))
-    world: Any = dist.group.WORLD
-    fully_shard(model, mesh=DeviceMesh.from_group(world, workload.device.type))
-    for parameter in model.parameters():
-        parameter.grad = parameter.detach().clone()
-    return list(model.parameters())
+    ours, theirs = _median_seconds(samples, workload)
+    yield compared(_PEER, ours, theirs, at_least=6)
 
 
 def _sharded(workload: Workload) -> Iterator[Result]:
@@ -113,18 +97,17 @@ def _sharded(workload: Workload) -> Iterator[Result]:
         collective += time.thread_time() - start
 
     plain = [_sampler(workload.parameters())]
-    plain_ms = _medians_ms(plain, workload)
+    before = _median_seconds(plain, workload)
     dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
     try:
         with patch.object(Axis, "all_gather", timed_all_gather):
-            sample = _sampler(_fully_sharded(workload), clock=lambda: time.thread_time() - collective)
-            (ours,) = _medians_ms([sample], workload)
+            sample = _sampler(workload.fully_sharded(), clock=lambda: time.thread_time() - collective)
+            (ours,) = _median_seconds([sample], workload)
     finally:
         dist.destroy_process_group()
-    other = statistics.mean(plain_ms + _medians_ms(plain, workload))
-    yield Result(
-        "to plain tensors, less the collective", ours / other, at_most=2, schuss_ms=ours, peer_ms=other
-    )
+    other = statistics.mean(before + _median_seconds(plain, workload))
+    measure = "to plain tensors, less the collective"
+    yield Result(measure, ours / other, at_most=2, schuss_ms=1e3 * ours, peer_ms=1e3 * other)
 
 
 class _GiveGradients(torch.autograd.Function):
@@ -163,9 +146,9 @@ def _backward_sampler(parameters: list[Tensor], *, updates: bool) -> Sample:
 
 def _in_backward(workload: Workload) -> Iterator[Result]:
     samples = [_backward_sampler(workload.parameters(), updates=updates) for updates in (True, False)]
-    ours, bare = _medians_ms(samples, workload)
-    each = 1e3 * (ours - bare) / len(workload.shapes)
-    yield Result("a parameter, beyond a bare backward", each, "µs", at_most=30, schuss_ms=ours, peer_ms=bare)
+    ours, bare = _median_seconds(samples, workload)
+    measure, each = "a parameter, beyond a bare backward", 1e6 * (ours - bare) / len(workload.shapes)
+    yield Result(measure, each, "µs", at_most=30, schuss_ms=1e3 * ours, peer_ms=1e3 * bare)
 
 
 def _upload(workload: Workload) -> Iterator[Result]:

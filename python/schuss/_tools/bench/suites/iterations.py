@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import schuss
 from schuss._tools.bench import bf16_products, peers
 from schuss._tools.bench.harness import Result, Row, first_line
 from schuss._tools.bench.meters import peak_bytes
+from schuss._tools.bench.ours import clipping_optimizer
 from schuss._tools.bench.workloads import MODELS, Workload
 from schuss._tools.demo.model import GPT, VOCABULARY
 from schuss._tools.demo.training import state_bytes
@@ -57,14 +57,13 @@ class Training:
 
     def __post_init__(self) -> None:
         self.model.to(self.device, self.setup.dtype).train()
-        trained = [p for p in self.model.parameters() if p.requires_grad]
+        trained: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer: torch.optim.Optimizer
         if self.setup.options is None:
-            self.optimizer = torch.optim.AdamW(trained, **peers.ADAMW, fused=True)
-            self.step = peers.clipped(list(trained), self.optimizer)
+            self.optimizer = peers.fused_adamw(trained)
+            self.step = peers.clipped(trained, self.optimizer)
         else:
-            options = {**peers.ADAMW, "max_grad_norm": peers.MAX_GRAD_NORM, **self.setup.options}
-            self.optimizer = schuss.AdamW(trained, **options)
+            self.optimizer = clipping_optimizer(trained, **self.setup.options)
             self.step = self.optimizer.step
 
     def iterate(self, tokens: Tensor) -> None:
@@ -139,8 +138,7 @@ def _measure(
     with bf16_products.through_fp32() if in_bf16 and bf16_products.are_slow(device) else nullcontext():
         for sequences, length, rounds in DEMO_BATCHES if is_demo else BATCHES[device.type]:
             # The demo's model takes one more token, the last that it predicts.
-            shape, generator = (sequences, length + is_demo), torch.Generator().manual_seed(0)
-            tokens = torch.randint(vocabulary, shape, generator=generator).to(device)
+            tokens = workload.tokens(vocabulary, sequences, length + is_demo)
             yield from _compare(trainings, tokens, rounds, f"{sequences} x {length}")
 
 
@@ -150,21 +148,22 @@ def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
             f"--model {shapes_only[0]} has only shapes, but the suite 'iterations' runs a model. Give a "
             f"folder, or a name on the Hugging Face Hub such as {DISTILGPT2}."
         )
+    full = partial(_measure, _pretrained, BF16)
+    demo = Row("demo", "Pretraining in fp32", partial(_measure, lambda _: GPT(), FP32), [DEMO])
     return [
-        Row(
-            "full",
-            "Fine-tuning in bf16",
-            partial(_measure, _pretrained, BF16),
-            models or [DISTILGPT2, SMOLLM2],
-        ),
+        Row("full", "Fine-tuning in bf16", full, models or [DISTILGPT2, SMOLLM2]),
         Row("full_fp32", "Fine-tuning in fp32", partial(_measure, _pretrained, FP32), models or [DISTILGPT2]),
         Row("lora", "LoRA in bf16", partial(_measure, _with_lora, LORA), models or [SMOLLM2]),
-        *(
-            []
-            if models
-            else [Row("demo", "Pretraining in fp32", partial(_measure, lambda _: GPT(), FP32), [DEMO])]
-        ),
+        *([] if models else [demo]),
     ]
+
+
+def _cell(value: float | None, unit: str) -> str:
+    if value is None:
+        return ""
+    if unit == "x":
+        return f"{value:.2f}x"
+    return f"{value:.1f}" if value < 100 else f"{value:,.0f}"
 
 
 def summary(records: Sequence[dict[str, Any]]) -> str:
@@ -173,15 +172,8 @@ def summary(records: Sequence[dict[str, Any]]) -> str:
     for record in records:
         *labels, what = record["measure"].split(": ")
         if what in _COLUMNS:
-            value, training = record["value"], f"{record['title']}, {record['model'].rpartition('/')[2]}"
-            cell = (
-                ""
-                if value is None
-                else f"{value:.2f}x"
-                if what == "speed-up"
-                else f"{value:,.{int(value < 100)}f}"
-            )
-            lines.setdefault((training, *labels), []).append(cell)
+            training = f"{record['title']}, {record['model'].rpartition('/')[2]}"
+            lines.setdefault((training, *labels), []).append(_cell(record["value"], record["unit"]))
     table = [
         "| Training | Batch | Set-up | Iteration, ms | Of that, optimizer | Speed-up | Peak memory, MB |",
         "|---|---|---|--:|--:|--:|--:|",

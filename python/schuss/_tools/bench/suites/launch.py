@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 import schuss
-from schuss._tools.bench import peers
-from schuss._tools.bench.harness import Result, Row
+from schuss._tools.bench.harness import Result, Row, compared
 from schuss._tools.bench.meters import median_seconds
+from schuss._tools.bench.ours import clipping_optimizer
 from schuss._tools.bench.workloads import Workload
 
 # Environment variables, which an optimizer reads when it first uses a GPU.
@@ -29,9 +29,7 @@ def _stepped(
 ) -> schuss.Optimizer:
     environment = dict.fromkeys(SETTINGS, "") | {name: str(value) for name, value in variables.items()}
     with patch.dict(os.environ, environment):
-        optimizer = schuss.AdamW(
-            workload.parameters(dtype), **peers.ADAMW, max_grad_norm=peers.MAX_GRAD_NORM, **options
-        )
+        optimizer = clipping_optimizer(workload.parameters(dtype), **options)
         optimizer.step()
     return optimizer
 
@@ -49,7 +47,7 @@ def _try_settings(dtype: torch.dtype, options: dict[str, Any], workload: Workloa
         # Both have taken the same number of steps.
         if not all(map(torch.equal, _tensors(usual), _tensors(tuned))):
             return Result(name, note="gave other bits")
-        return Result(name, before / after, schuss_ms=1e3 * after, peer_ms=1e3 * before)
+        return compared(name, after, before)
 
     best = {}
     for variable, values in SETTINGS.items():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from schuss._tools.bench.harness import Result, Row, Unavailable, warmed_up
+from schuss._tools.bench.harness import Result, Row, Unavailable, compared, warmed_up
 from schuss._tools.bench.meters import Step, mean_seconds
 from schuss._tools.bench.workloads import Workload, gradients
 
@@ -71,7 +71,7 @@ def _against(
     name: str, ours: Maker, theirs: Maker, workload: Workload, steps: int, at_least: float
 ) -> Result:
     own, other = mean_seconds([make(matrices(workload)) for make in (ours, theirs)], workload.device, steps)
-    return Result(f"vs {name}", other / own, at_least=at_least, schuss_ms=1e3 * own, peer_ms=1e3 * other)
+    return compared(f"vs {name}", own, other, at_least)
 
 
 def _muon(workload: Workload) -> Iterator[Result]:

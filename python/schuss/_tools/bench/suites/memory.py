@@ -3,17 +3,27 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import schuss
 from schuss._tools.bench import peers
-from schuss._tools.bench.harness import Peer, Race, Result, Row, Sweep, allocated, ceiling, did_not_build
-from schuss._tools.bench.meters import Step, median_seconds, peak_bytes
-from schuss._tools.bench.suites.core import clipped_adamw
+from schuss._tools.bench.harness import (
+    Peer,
+    Race,
+    Result,
+    Row,
+    Sweep,
+    allocated,
+    ceiling,
+    megabytes,
+    time_per_parameter,
+)
+from schuss._tools.bench.meters import Step, peak_bytes
+from schuss._tools.bench.ours import clipped_adamw
 from schuss._tools.bench.workloads import Workload
 
 # A master, a state format, and the bytes per parameter that they may take.
@@ -72,8 +82,8 @@ def _in_backward(workload: Workload) -> Iterator[Result]:
     if after is None or during is None:
         yield Result("share of the gradients saved", unit="%", at_least=50, note="not measurable here")
         return
-    yield Result("peak, updating after backward", after / 1e6, "MB")
-    yield Result("peak, updating in backward", during / 1e6, "MB")
+    yield megabytes("peak, updating after backward", after)
+    yield megabytes("peak, updating in backward", during)
     yield Result("share of the gradients saved", 100 * (after - during) / (4 * workload.elements), "%", 50)
 
 
@@ -81,33 +91,12 @@ def _offload(workload: Workload) -> Iterator[Result]:
     optimizer = _stepped(workload, offload=True, max_grad_norm=peers.MAX_GRAD_NORM)
     held = _held_bytes(optimizer, workload.device) / workload.elements
     yield Result("per parameter on the GPU", held, "B", at_most=2)
-    (seconds,) = median_seconds([optimizer.step], workload.device, workload.seconds)
-    yield Result("time per parameter", 1e12 * seconds / workload.elements, "ps", schuss_ms=1e3 * seconds)
+    yield time_per_parameter(optimizer.step, workload)
 
 
-def _bf16(workload: Workload) -> list[Tensor]:
-    return workload.parameters(torch.bfloat16)
-
-
-def bitsandbytes(workload: Workload) -> Step:
-    try:
-        from bitsandbytes.optim import AdamW8bit
-    except (ImportError, RuntimeError) as error:
-        raise did_not_build(error) from error
-    parameters = _bf16(workload)
-    return peers.clipped(parameters, AdamW8bit(parameters, **peers.ADAMW))
-
-
-def torchao(workload: Workload) -> Step:
-    parameters = _bf16(workload)
-    try:
-        from torchao.optim import AdamW8bit
-
-        step = peers.clipped(parameters, AdamW8bit(parameters, **peers.ADAMW))
-        step()  # compiles
-    except (ImportError, RuntimeError) as error:
-        raise did_not_build(error) from error
-    return step
+def _adamw_8bit(package: str, workload: Workload) -> Step:
+    parameters = workload.parameters(torch.bfloat16)
+    return peers.clipped(parameters, import_module(f"{package}.optim").AdamW8bit(parameters, **peers.ADAMW))
 
 
 def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
@@ -125,8 +114,8 @@ def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
         )
 
     eight_bit = [
-        Peer(f"clip + {make.__name__} 8-bit", make, 3 if on_cpu else None, needs=make.__name__, slow=True)
-        for make in (bitsandbytes, torchao)
+        Peer(f"clip + {name} 8-bit", partial(_adamw_8bit, name), 3 if on_cpu else None, needs=name, slow=True)
+        for name in ("bitsandbytes", "torchao")
     ]
     return [
         Row("bytes", "AdamW's bytes per parameter, with the bf16 weight", _bytes_per_parameter),

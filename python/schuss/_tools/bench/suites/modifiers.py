@@ -9,17 +9,17 @@ import torch
 from schuss._tools.bench import peers
 from schuss._tools.bench.harness import Peer, Race, Row, Sweep, ceiling
 from schuss._tools.bench.meters import Step
-from schuss._tools.bench.suites.core import PLAIN, adamw, clipped_adamw
+from schuss._tools.bench.ours import ADAMW_SWEEPS, adamw, clipped_adamw
 from schuss._tools.bench.workloads import Workload
 
 _EMA_DECAY = 0.999
 _WITH_EMA = (Sweep(read=[4]), Sweep(read=[4], rewritten=[4, 4, 4, 4]))
-_WITH_DRY_RUN = (Sweep(read=[4, 4, 4, 4]), *PLAIN)
+_WITH_DRY_RUN = (Sweep(read=[4, 4, 4, 4]), *ADAMW_SWEEPS)
 
 
 def torch_with_ema(workload: Workload) -> Step:
     parameters = workload.parameters()
-    step = peers.clipped(parameters, torch.optim.AdamW(parameters, **peers.ADAMW, fused=True))
+    step = peers.clipped_fused(parameters)
     weights = [parameter.detach() for parameter in parameters]
     averages = [weight.clone() for weight in weights]
     return lambda: (step(), torch._foreach_lerp_(averages, weights, 1 - _EMA_DECAY))
@@ -43,8 +43,8 @@ def rows(device: torch.device, models: Sequence[str]) -> list[Row]:
     dry_run = ceiling(_WITH_DRY_RUN, device)
     return [
         Row("ema", "AdamW with clipping and ema_decay", averaging),
-        row("cautious_wd", PLAIN, without),
-        row("corrected_weight_decay", PLAIN, without),
+        row("cautious_wd", ADAMW_SWEEPS, without),
+        row("corrected_weight_decay", ADAMW_SWEEPS, without),
         row("caution", _WITH_DRY_RUN, Peer("timm", timm_with_caution, 3, needs="timm"), dry_run),
         row("hyperball", _WITH_DRY_RUN, dry_run),
     ]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 
-import schuss
 from schuss._tools.bench import peers
 from schuss._tools.bench.harness import Peer, Race, Row
 from schuss._tools.bench.meters import Step
+from schuss._tools.bench.ours import clipping_optimizer
 from schuss._tools.bench.workloads import MODELS, Workload
 from schuss._tools.demo.model import GPT, VOCABULARY
 
@@ -30,12 +30,11 @@ def gpt(workload: Workload, dtype: torch.dtype) -> nn.Module:
     return GPT(width=width, layers=layers, heads=width // 64).to(workload.device, dtype)
 
 
-def _iteration(model: nn.Module, update: Step, device: torch.device) -> Step:
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(VOCABULARY, (BATCH[0], BATCH[1] + 1), generator=generator).to(device)
+def _iteration(model: nn.Module, update: Step, workload: Workload) -> Step:
+    tokens = workload.tokens(VOCABULARY, BATCH[0], BATCH[1] + 1)
 
     def iterate() -> None:
-        with torch.autocast(device.type, torch.bfloat16):
+        with torch.autocast(workload.device.type, torch.bfloat16):
             loss = model(tokens)
         loss.backward()
         update()
@@ -46,9 +45,8 @@ def _iteration(model: nn.Module, update: Step, device: torch.device) -> Step:
 
 def ours(workload: Workload, dtype: torch.dtype, offload: bool | str = "overlap") -> Step:
     model = gpt(workload, dtype)
-    options = {**peers.ADAMW, **_FORMATS[dtype], "max_grad_norm": peers.MAX_GRAD_NORM}
-    optimizer = schuss.AdamW(model.parameters(), offload=offload, **options)
-    return _iteration(model, optimizer.step, workload.device)
+    optimizer = clipping_optimizer(model.parameters(), offload=offload, **_FORMATS[dtype])
+    return _iteration(model, optimizer.step, workload)
 
 
 def torchao(workload: Workload, dtype: torch.dtype, clips: bool = True) -> Step:
@@ -65,7 +63,7 @@ def torchao(workload: Workload, dtype: torch.dtype, clips: bool = True) -> Step:
             clip_grad_norm_(stepped, peers.MAX_GRAD_NORM, foreach=True)
         optimizer.step()
 
-    return _iteration(model, update, workload.device)
+    return _iteration(model, update, workload)
 
 
 def rows(device: torch.device, models: Sequence[str]) -> list[Row]:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import schuss
-from schuss._distributed.collectives import Axis, is_distributed, largest
+from schuss._distributed.collectives import Axis, is_distributed
 from schuss._tools.bench import peers
-from schuss._tools.bench.harness import Contender, Result, Row
-from schuss._tools.bench.meters import Step, median_seconds, peak_bytes, unpooled_memory
+from schuss._tools.bench.harness import Contender, Result, Row, compared, megabytes
+from schuss._tools.bench.meters import Step, largest_among_ranks, median_seconds, peak_bytes, unpooled_memory
+from schuss._tools.bench.ours import clipping_optimizer
 from schuss._tools.bench.workloads import Workload
 from schuss._tools.demo.model import GPT, VOCABULARY
 from schuss._tools.machine import now
@@ -31,9 +32,7 @@ def _model(workload: Workload) -> GPT:
 
 
 def _windows(workload: Workload, tokens: int) -> Tensor:
-    shape = (-(-tokens // _CONTEXT), 1 + min(tokens, _CONTEXT))
-    generator = torch.Generator().manual_seed(Axis().rank)
-    return torch.randint(VOCABULARY, shape, generator=generator).to(workload.device)
+    return workload.tokens(VOCABULARY, math.ceil(tokens / _CONTEXT), 1 + min(tokens, _CONTEXT), Axis().rank)
 
 
 def _iteration(model: nn.Module, windows: Tensor, step: Step) -> Step:
@@ -47,33 +46,22 @@ def _iteration(model: nn.Module, windows: Tensor, step: Step) -> Step:
 
 def _ours(workload: Workload, *, tokens: int, **options: Any) -> Step:
     model = _model(workload)
-    optimizer = schuss.AdamW(model.parameters(), **peers.ADAMW, max_grad_norm=peers.MAX_GRAD_NORM, **options)
+    optimizer = clipping_optimizer(model.parameters(), **options)
     return _iteration(model, _windows(workload, tokens), optimizer.step)
 
 
 def _ddp_and_zero(workload: Workload, *, tokens: int, views: bool) -> Step:
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
     model = _model(workload)
-    parameters: list[Tensor] = list(model.parameters())
-    optimizer = ZeroRedundancyOptimizer(
-        parameters, torch.optim.AdamW, parameters_as_bucket_view=views, **peers.ADAMW, fused=True
-    )
+    step = peers.clipped_zero_redundancy(list(model.parameters()), views=views)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=views)
-    return _iteration(wrapped, _windows(workload, tokens), peers.clipped(parameters, optimizer))
-
-
-def _on_fullest_rank(value: float) -> float:
-    return largest(torch.tensor([value], dtype=torch.float64), [Axis()]).item()
+    return _iteration(wrapped, _windows(workload, tokens), step)
 
 
 def _peak(name: str, step: Step, workload: Workload, at_most: float | None = None) -> Result:
     gc.collect()
     with unpooled_memory():
         size = peak_bytes(step, workload.device)
-    if size is None:
-        return Result(name, unit="MB", at_most=at_most, note="not measurable here")
-    return Result(name, _on_fullest_rank(size) / 1e6, "MB", at_most=at_most)
+    return megabytes(name, None if size is None else largest_among_ranks(size), at_most)
 
 
 def _whole_run(make: Contender, workload: Workload) -> None:
@@ -94,9 +82,7 @@ def _loopback(workload: Workload) -> Iterator[Result]:
     times = dict(zip(contenders, median_seconds(iterations, workload.device, workload.seconds), strict=True))
     del iterations
     for own, peer in itertools.product(ours, theirs):
-        target = None if own.endswith("True") else 1
-        own_ms, peer_ms = 1e3 * times[own], 1e3 * times[peer]
-        yield Result(f"{own} vs {peer}", peer_ms / own_ms, "x", target, schuss_ms=own_ms, peer_ms=peer_ms)
+        yield compared(f"{own} vs {peer}", times[own], times[peer], None if own.endswith("True") else 1)
 
 
 def _memory(workload: Workload) -> Iterator[Result]:
@@ -115,7 +101,7 @@ def _backward_seconds(workload: Workload, tokens: int) -> float:
         loss.backward()
         times.append(now(workload.device) - start)
         model.zero_grad()
-    return _on_fullest_rank(statistics.median(times[1:]))
+    return largest_among_ranks(statistics.median(times[1:]))
 
 
 def _slow_link(workload: Workload) -> Iterator[Result]:
@@ -139,7 +125,7 @@ def _free(workload: Workload) -> Iterator[Result]:
 
     sizes = [p.nbytes for p in _model(workload).parameters()]
     limit = sum(sizes) / Axis().size + 2 * bucket_bytes(sum(sizes) // 4) + max(sizes)
-    yield Result("all gradients", sum(sizes) / 1e6, "MB")
+    yield megabytes("all gradients", sum(sizes))
     for mode, at_most in (("overlap", None), ("overlap_and_free", limit / 1e6)):
         with unpooled_memory():
             iteration = _ours(workload, tokens=4, reduce_grads=mode)

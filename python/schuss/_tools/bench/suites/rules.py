@@ -63,16 +63,12 @@ def _package(title: str, path: str, options: dict[str, Any], at_least: float | N
     return Peer(title, partial(_stepper, path, options), at_least, needs=path.partition(".")[0])
 
 
-def _flat(workload: Workload) -> tuple[Tensor, Tensor]:
-    return workload.random((workload.elements,)), workload.random((workload.elements,), seed=1)
-
-
 def _compiled_sgd(workload: Workload) -> Step:
     def update(p: Tensor, g: Tensor, buffer: Tensor) -> None:
         buffer.mul_(_SGD["momentum"]).add_(g + _SGD["weight_decay"] * p)
         p.sub_(_SGD["lr"] * buffer)
 
-    p, g = _flat(workload)
+    p, g = workload.flat()
     return partial(compiled(update), p, g, torch.zeros_like(p))
 
 
@@ -83,7 +79,7 @@ def _compiled_sophia(workload: Workload) -> Step:
         ratio = m.lerp_(g, 1 - beta1) / (_SOPHIA["rho"] * _SOPHIA_TOKENS * h + 1e-15)
         p.mul_(1 - lr * _SOPHIA["weight_decay"]).sub_(lr * ratio.clamp(-1, 1))
 
-    p, g = _flat(workload)
+    p, g = workload.flat()
     return partial(compiled(update), p, g, torch.zeros_like(p), (1 - beta2) * g * g)
 
 
@@ -98,7 +94,7 @@ def _compiled_schedule_free(options: dict[str, Any], workload: Workload) -> Step
         y.add_(towards_z * (z - y) + lr * (beta1 * (1 - towards_z) - 1) * d)
         z.sub_(lr * d)
 
-    y, g = _flat(workload)
+    y, g = workload.flat()
     kernel = partial(compiled(update), y, g, y.clone(), torch.zeros_like(y) if "betas" in options else None)
     return _counted(lambda t: kernel(torch.tensor([1 / t, 1 / (1 - beta2**t)], device=y.device)))
 

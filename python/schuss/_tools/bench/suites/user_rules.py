@@ -16,6 +16,7 @@ from torch import Tensor
 
 import schuss
 from schuss._tools.bench import peers
+from schuss._tools.bench.compiled import compiled
 from schuss._tools.bench.harness import Peer, Race, Result, Row
 from schuss._tools.bench.meters import Step
 from schuss._tools.bench.workloads import Workload
@@ -53,7 +54,7 @@ def _adamw(workload: Workload, *, in_python: bool, dtype: torch.dtype, **options
 
 def _adopt(workload: Workload) -> Step:
     rule = schuss.rule(**_STATE)(python_adopt).__name__
-    step: Step = schuss.Optimizer(workload.parameters(), rule, lr=_LR, max_grad_norm=1.0).step
+    step: Step = schuss.Optimizer(workload.parameters(), rule, lr=_LR, max_grad_norm=peers.MAX_GRAD_NORM).step
     return step
 
 
@@ -75,7 +76,7 @@ def _compiled_adopt(workload: Workload) -> Step:
         m.copy_(state.exp_avg)
         v.copy_(state.exp_avg_sq)
 
-    compiled = torch.compile(update, dynamic=True, fullgraph=True)
+    kernel = compiled(update, dynamic=True)
     flat = [(p.detach().flatten(), p.grad.flatten()) for p in workload.parameters() if p.grad is not None]
     tensors = [(p.detach(), g.detach(), torch.zeros_like(p), torch.zeros_like(p)) for p, g in flat]
     tensors.sort(key=lambda own: -own[0].numel())  # The first size decides whether the kernel uses threads.
@@ -83,16 +84,16 @@ def _compiled_adopt(workload: Workload) -> Step:
 
     def step() -> None:
         count.add_(1)
-        factor = (1 / (torch.nn.utils.get_total_norm([own[1] for own in tensors]) + 1e-6)).clamp(max=1)
+        factor = peers.clip_factor(torch.nn.utils.get_total_norm([own[1] for own in tensors]))
         for own in tensors:
-            compiled(*own, count, factor)
+            kernel(*own, count, factor)
 
     return step
 
 
 def print_first_use(contender: str, device: str) -> None:
     """In a process of its own: the seconds until the first step is done, less torch's start."""
-    workload = Workload("tiny", torch.device(device), 0, False)
+    workload = Workload("tiny", torch.device(device))
     _adamw(workload, in_python=False, dtype=torch.float32)()
     start = time.perf_counter()
     {"schuss": _adopt, "torch": _compiled_adopt}[contender](workload)()
