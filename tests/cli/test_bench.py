@@ -15,6 +15,7 @@ import schuss
 from schuss import _engine
 from schuss._tools.bench import compiled, peers
 from schuss._tools.bench.harness import Peer, Race, Result, Row, allocated
+from schuss._tools.bench.ours import adamw, clipped_adamw
 from schuss._tools.bench.suites import core, matrices, memory, rules
 from schuss._tools.bench.workloads import Workload
 from schuss.cli import app
@@ -80,19 +81,19 @@ def weights_after_three_steps(contender):
     return torch.cat([weight.flatten() for weight in weights[: len(TINY.shapes)]])
 
 
-BF16 = partial(core.clipped_adamw, dtype=torch.bfloat16)
+BF16 = partial(clipped_adamw, dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize(
     ("ours", "peer"),
     [
-        (core.adamw, peers.fused),
-        (core.adamw, compiled.FlatAdamW),
-        (core.clipped_adamw, peers.clip_and_fused),
-        (core.clipped_adamw, peers.folded_norm),
-        (core.clipped_adamw, partial(compiled.FlatAdamW, clip=True)),
-        (core.clipped_adamw, peers.reductions_and_fused),
-        (core.clipped_adamw, compiled.adamw_with_metrics),
+        (adamw, peers.fused),
+        (adamw, compiled.FlatAdamW),
+        (clipped_adamw, peers.clip_and_fused),
+        (clipped_adamw, peers.folded_norm),
+        (clipped_adamw, partial(compiled.FlatAdamW, clip=True)),
+        (clipped_adamw, peers.reductions_and_fused),
+        (clipped_adamw, compiled.adamw_with_metrics),
         (BF16, peers.master_weights),
         (BF16, partial(compiled.FlatAdamW, dtype=torch.bfloat16, clip=True)),
         (core.lion, peers.eager_lion),
@@ -125,7 +126,7 @@ def test_each_peer_of_a_rule_takes_the_step_that_we_take(row, peer, monkeypatch)
 
 def test_a_peer_that_is_not_installed_stays_in_the_table():
     absent = Peer("absent", peers.fused, at_least=2, needs="a_package_that_does_not_exist")
-    result = next(Race(core.adamw, [absent])(TINY))
+    result = next(Race(adamw, [absent])(TINY))
     assert (result.measure, result.note, result.met) == ("vs absent", "not installed", None)
 
 
@@ -140,7 +141,7 @@ def test_a_peer_that_is_broken_says_so_and_the_row_goes_on(source, note, tmp_pat
     (tmp_path / "broken_peer.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     broken = Peer("broken", lambda workload: import_module("broken_peer"), needs="broken_peer")
-    first, second, *_ = Race(core.adamw, [broken, Peer("torch", peers.fused)])(TINY)
+    first, second, *_ = Race(adamw, [broken, Peer("torch", peers.fused)])(TINY)
     assert first.note.startswith(note)
     assert second.value > 0
 

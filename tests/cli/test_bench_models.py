@@ -32,6 +32,7 @@ def folder(model, tmp_path_factory):
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     monkeypatch.setattr("schuss._engine.instruction_set", lambda: "avx2")  # AVX-512 gets a second run.
+    monkeypatch.setattr("gc.collect", lambda: 0)  # which would walk all of transformers for each peer
     monkeypatch.setattr(iterations, "BATCHES", {"cpu": ((1, 4, 1), (2, 8, 1))})
 
     def run(*words):

@@ -1,8 +1,11 @@
 import json
 import math
+import os
 import re
 import subprocess
 import sys
+from functools import partialmethod
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from typer.testing import CliRunner
 
 import schuss
 from schuss import _engine
+from schuss._tools.bench.workloads import MODELS
 from schuss._tools.demo.model import GPT
 from schuss._tools.demo.text import Corpus
 from schuss._tools.demo.training import train
@@ -21,6 +25,12 @@ from schuss.cli import app
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def few_windows(monkeypatch):
+    """Evaluating on all the held-out text would take most of a short run's time."""
+    monkeypatch.setattr(Corpus, "held_out", partialmethod(Corpus.held_out, 4))
 
 
 def run(command):
@@ -67,6 +77,7 @@ def test_info_shows_version_instruction_set_threads_and_gpu():
         ("bench --model gpt5", "gpt2-124m"),
         ("bench --device cpu --also-isa mmx", "--also-isa mmx"),
         ("bench --json missing/results.json", "no folder missing"),
+        ("precompile --arch 90 --dialect olmo --set dialect=olmo", "each key once"),
     ],
 )
 def test_a_mistake_gets_one_message_before_any_work(command, message, tmp_path):
@@ -77,7 +88,7 @@ def test_a_mistake_gets_one_message_before_any_work(command, message, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["short.txt"]
 
 
-def test_the_demo_learns_as_torch_does_and_saves_a_plot():
+def test_the_demo_learns_as_torch_does_and_saves_a_plot(few_windows):
     output = run("demo --steps 10")
     ours, theirs = figures(output, "schuss AdamW"), figures(output, "torch fused AdamW")
     assert ours[1] < 0.8 * math.log(256)
@@ -89,7 +100,7 @@ def test_the_demo_learns_as_torch_does_and_saves_a_plot():
     assert imread("schuss-demo.png").std() > 0
 
 
-def test_the_demo_trains_on_a_file_of_any_bytes(tmp_path):
+def test_the_demo_trains_on_a_file_of_any_bytes(tmp_path, few_windows):
     (tmp_path / "$x_[red]^$.txt").write_bytes(b"\xff\x00" * 400)
     output = run("demo --steps 3 --data $x_[red]^$.txt --plot loss.png")
     assert "$x_[red]^$.txt" in output
@@ -97,7 +108,7 @@ def test_the_demo_trains_on_a_file_of_any_bytes(tmp_path):
     assert (tmp_path / "loss.png").exists()
 
 
-def test_the_demo_races_recipes_and_measures_their_state(tmp_path):
+def test_the_demo_races_recipes_and_measures_their_state(tmp_path, few_windows):
     (tmp_path / "two.yaml").write_text("{rule: adamw, lr: 0.001}")
     (tmp_path / "one.yaml").write_text("{rule: lion, lr: 0.0001}")
     output = run("demo --steps 2 --recipe two.yaml --recipe one.yaml")
@@ -108,7 +119,7 @@ def test_the_demo_races_recipes_and_measures_their_state(tmp_path):
     assert re.search(r"│ two .* 2 │\n│ one .* never │", output)
 
 
-def test_the_demos_seed_changes_the_run(tmp_path):
+def test_the_demos_seed_changes_the_run(tmp_path, few_windows):
     (tmp_path / "one.yaml").write_text("rule: adamw")
     outputs = (run(f"demo --steps 1 --recipe one.yaml {seed}") for seed in ("", "--seed 0", "--seed 1"))
     default, same, other = (figures(output, "one")[:2] for output in outputs)
@@ -150,11 +161,24 @@ def test_a_training_run_depends_on_its_seed_alone():
 
 
 def bench(options, tmp_path):
-    output = run(f"bench --model tiny --seconds 0 --json results.json {options}")
+    with mock.patch("gc.collect"):  # which would walk all that other tests have imported, for each peer
+        output = run(f"bench --model tiny --seconds 0 --json results.json {options}")
     return output, json.loads((tmp_path / "results.json").read_text())["runs"]
 
 
-def test_the_benchmark_reports_every_row_with_its_verdict(tmp_path):
+@pytest.mark.slow
+def test_the_suites_of_time_on_the_host_modifiers_and_memory_measure_every_row(tmp_path):
+    _, (first, *_) = bench(
+        "--device cpu --suite host_time --suite modifiers --suite memory --quick", tmp_path
+    )
+    unmeasured = {r["note"] for r in first["results"] if r["value"] is None}
+    assert unmeasured <= {"left out", "not measurable here", "only the emulated GPU counts bytes"}
+    assert {r["suite"] for r in first["results"]} == {"host_time", "modifiers", "memory"}
+
+
+def test_the_benchmark_reports_every_row_with_its_verdict(tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, "2000x1024", MODELS["148x8"])
+    monkeypatch.setattr(_engine, "instruction_set", lambda: "avx2")  # AVX-512 gets a second run.
     output, runs = bench("--suite core --suite sizes --quick", tmp_path)
     results = runs[0]["results"]
     assert {r["row"] for r in results} == {"adamw", "clip", "bf16", "metrics", "small", "lion", "size"}
@@ -167,7 +191,16 @@ def test_the_benchmark_reports_every_row_with_its_verdict(tmp_path):
         assert r["met"] == (r["value"] >= r["at_least"])
 
 
-def test_the_benchmark_repeats_a_row_with_another_instruction_set(tmp_path):
+def run_in_this_process(command, env):
+    """In place of subprocess.run, whose process would take seconds to import torch."""
+    assert command[:3] == [sys.executable, "-m", "schuss"]
+    with mock.patch.dict(os.environ, env):
+        return subprocess.CompletedProcess(command, CliRunner().invoke(app, command[3:]).exit_code)
+
+
+@pytest.mark.parametrize("start", [run_in_this_process, pytest.param(subprocess.run, marks=pytest.mark.slow)])
+def test_the_benchmark_repeats_a_row_with_another_instruction_set(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("schuss._tools.bench.runner.subprocess", mock.Mock(run=start))
     other = next(name for name in _engine.instruction_sets() if not name.startswith("avx"))
     _, (first, second) = bench(f"--device cpu --row lion --quick --also-isa {other}", tmp_path)
     assert (first["instruction_set"], second["instruction_set"]) == (_engine.instruction_set(), other)

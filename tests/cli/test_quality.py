@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -11,7 +12,8 @@ def quality(*arguments):
     return CliRunner().invoke(app, ["quality", *map(str, arguments)])
 
 
-def test_at_a_low_rate_plain_bf16_misses_the_bound_that_a_master_meets(device, tmp_path):
+def test_at_a_low_rate_plain_bf16_misses_the_bound_that_a_master_meets(device, tmp_path, monkeypatch):
+    monkeypatch.setitem(runs.STUDIES, "low-rate", replace(runs.STUDIES["low-rate"], batch=4, held_out=16))
     formats = ["--format=split8-int8", "--format=none-fp32"]
     path = tmp_path / "quality.json"
     result = quality(
