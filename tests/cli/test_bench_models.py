@@ -49,6 +49,8 @@ def test_the_step_is_timed_on_the_shapes_of_a_folder(model, folder, bench):
     output, results = bench("--model", folder)
     assert f"{model.num_parameters():,} parameters." in output
     assert {r["row"] for r in results if r["peer_ms"] and r["model"] == folder} == {"clip", "bf16", "split8"}
+    assert "missed" not in output
+    assert {r["met"] for r in results} == {None}
 
 
 def test_a_model_that_does_not_fit_loses_its_last_layers_and_says_so(model, folder, monkeypatch, capsys):

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +78,9 @@ class Selection:
 
 def _measure(row: Row, workload: Workload) -> Iterator[Result]:
     try:
-        yield from row.measure(workload)
+        for result in row.measure(workload):
+            # The targets were set for the built-in models.
+            yield replace(result, at_least=None, at_most=None) if workload.own_shapes else result
     except torch.OutOfMemoryError:
         yield Result("the rest of this row", note="out of memory")
     except Exception as error:
@@ -93,7 +95,8 @@ def _table(results: Sequence[Result]) -> Table:
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:.2f}" if value < 100 else f"{value:.0f}"
 
-    figures = {"schuss ms": 9, "peer ms": 7, "result": 10, "target": 7}
+    has_targets = any((result.at_least, result.at_most) != (None, None) for result in results)
+    figures = {"schuss ms": 9, "peer ms": 7, "result": 10, "target" if has_targets else "": 7}
     columns = (Column(heading, justify="right", min_width=width) for heading, width in figures.items())
     table = Table(
         Column(min_width=35), *columns, Column(), box=None, padding=(0, 0, 0, 1), header_style="dim"
@@ -143,8 +146,8 @@ def run(selection: Selection, save: Callable[[dict[str, Any]], None]) -> dict[st
     for suite in dict.fromkeys(suite for suite, _, _ in cases):
         if summary := getattr(_suite(suite), "summary", None):
             console.print("", summary([r for r in records if r["suite"] == suite]), sep="\n", soft_wrap=True)
-    verdicts = [record["met"] for record in records]
-    console.print(f"\nTargets: {verdicts.count(True)} met, {verdicts.count(False)} missed.")
+    if verdicts := [record["met"] for record in records if record["met"] is not None]:
+        console.print(f"\nTargets: {verdicts.count(True)} met, {verdicts.count(False)} missed.")
     return report
 
 
