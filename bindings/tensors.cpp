@@ -33,7 +33,7 @@ struct Exchange {
   int (*current_stream)(std::int32_t device_type, std::int32_t device, void** out);
 };
 
-struct Torch {
+struct TorchTypes {
   PyTypeObject *tensor, *parameter;
   const Exchange* exchange;
   bool has_known_layout;  ///< Whether `impl_of` is right. Only prefetching relies on it.
@@ -42,9 +42,9 @@ struct Torch {
 /// torch keeps a pointer to a tensor's TensorImpl right after the object's header.
 void** impl_of(nb::handle tensor) { return *reinterpret_cast<void***>(tensor.ptr() + 1); }
 
-const Torch& torch() {
+const TorchTypes& torch() {
   // Not a guarded static: importing may release the GIL, and another thread would then wait holding it.
-  static Torch known = {};
+  static TorchTypes known = {};
   if (known.exchange != nullptr) return known;
   const nb::module_ module = nb::module_::import_("torch");
   const nb::object tensor = module.attr("Tensor");
