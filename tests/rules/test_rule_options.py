@@ -253,6 +253,18 @@ def test_a_bad_batch_size_is_refused_and_not_kept():
     assert opt.param_groups[0]["bs"] == 64
 
 
+def test_a_batch_size_that_comes_after_the_updates_in_backward_is_refused():
+    params = parameters()
+    opt = schuss.SophiaG(params, bs=64, in_backward=True)
+    sum(p.sum() for p in params).backward()
+
+    with pytest.raises(ValueError, match="'bs' too late"):
+        opt.step(bs=32)
+    opt.step(bs=64)
+
+    assert opt.state[params[0]]["step"] == 1
+
+
 @pytest.mark.parametrize(("rule", "refresh", "count"), [("sophiag", 0, 1), ("sophiag", 1, 0), ("lion", 0, 0)])
 def test_sophia_warns_once_if_its_hessian_is_never_refreshed(rule, refresh, count, recwarn):
     params = parameters(shapes=[(3,)])

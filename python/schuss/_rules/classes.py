@@ -163,8 +163,14 @@ class SophiaG(Optimizer):
         tokens: int | None = None,
     ) -> Any:
         """As `Optimizer.step`. `bs`, the number of tokens in a batch, replaces the groups' for this step."""
+        groups = [group for group in self.param_groups if bs is not None and "bs" in group]
+        if any(group.get("in_backward") and group["bs"] != bs for group in groups):
+            raise ValueError(
+                "step() gets 'bs' too late, since with 'in_backward' the weights are updated during the "
+                "backward pass. Set the groups' 'bs' before that pass, and call step() without it."
+            )
         result = self._evaluate(closure)
-        replaced = [(group, group["bs"]) for group in self.param_groups if bs is not None and "bs" in group]
+        replaced = [(group, group["bs"]) for group in groups]
         with _engine.Uninterrupted():
             try:
                 for group, _ in replaced:
