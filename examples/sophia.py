@@ -17,9 +17,8 @@ import schuss
 
 BATCH, CONTEXT = 512, 8  # The model predicts a byte from the 8 before it.
 REFRESH_EVERY = 10
-WINDOWS = torch.tensor(list("".join(topics.values()).encode())).unfold(
-    0, CONTEXT + 1, 1
-)  # Python's help texts
+TEXT = torch.tensor(list("".join(topics.values()).encode()))  # Python's help texts
+WINDOWS = TEXT.unfold(0, CONTEXT + 1, 1)
 
 
 def sample() -> tuple[Tensor, Tensor]:

@@ -27,7 +27,8 @@ def main(folder: str, steps: int = 200) -> None:
             cross_entropy(model(text[:-1]), text[1:]).backward()
             optimizer.step()
             optimizer.zero_grad()
-            for key, value in optimizer.metrics().items(): writer.add_scalar(key, value, step)  # fmt: skip  # noqa: E701
+            for key, value in optimizer.metrics().items():
+                writer.add_scalar(key, value, step)
 
 
 if __name__ == "__main__":

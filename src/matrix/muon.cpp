@@ -54,9 +54,9 @@ struct NeuronRates {
 ///
 /// nanochat adds three stages, in this order:
 ///
-///   row_equilibrate (arXiv:2603.28254), before orth:  each row of d <- row (|d| / sqrt(m)) / max(|row|,
-///   1e-6) renormalize (arXiv:2602.21545):  X <- X sqrt(min(m, n)) / max(|X|, 1e-6) beta2:  NeuronRates on X,
-///   or on X' if the neurons are its columns
+/// - row_equilibrate (arXiv:2603.28254), before orth:  each row of d <- row |d| / sqrt(m) / max(|row|, 1e-6)
+/// - renormalize (arXiv:2602.21545):  X <- X sqrt(min(m, n)) / max(|X|, 1e-6)
+/// - beta2:  NeuronRates on X, or on X' if the neurons are its columns
 class Muon final : public Rule {
  public:
   explicit Muon(OptionReader& option) : Rule(option, false), orth_(option, List{3.4445, -4.775, 2.0315}) {
