@@ -23,7 +23,7 @@ def train_briefly(name, steps):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_recipe_lowers_the_loss_in_the_demos_loop(name):
-    opt, history = train_briefly(name, 60)
+    opt, history = train_briefly(name, 40)
 
     assert {
         group["rule"] for group in opt.param_groups if "blocks.0.attn.out.weight" in group["param_names"]

@@ -12,7 +12,6 @@ import formulas
 import schuss
 from support import assert_same_bits, give_gradients, random_parameters, twins_of
 
-STEPS = 100
 # Around a vector of 4, 8 and 16 elements, a tile and a chunk; then other numbers of dimensions.
 SHAPES = [*[(n + d,) for n in (4, 8, 16, 256, 65536) for d in (-1, 0, 1)], (), (1,), (3, 5, 7), (0, 3)]
 SMALL = [(), (17,), (3, 91)]
@@ -22,13 +21,18 @@ TORCH_NAMES = [
 FORMULAS = {name: getattr(formulas, name.lower().removesuffix("w")) for name in (*TORCH_NAMES, "Lion")}
 
 
+@pytest.fixture(params=[25, pytest.param(100, marks=pytest.mark.slow)])
+def steps(request):
+    return request.param
+
+
 def plain(value):
     if isinstance(value, tuple):
         return tuple(map(plain, value))
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
-def assert_follows(name, options, shapes, device, reference):
+def assert_follows(name, options, shapes, device, reference, steps=100):
     """`reference` is an optimizer class, or None for the formula in float64."""
     params = random_parameters(shapes, device)
     ours = getattr(schuss, name)(params, **options)
@@ -41,9 +45,9 @@ def assert_follows(name, options, shapes, device, reference):
         theirs = reference(twins, **numbers, **({} if name == "Lion" else {"foreach": False}))
     sign = -1 if reference is None and options.get("maximize") else 1
     # Drawing a gradient would take longer than the steps, so each is a window on one draw.
-    noise = torch.randn(max(p.numel() for p in params) + STEPS)
+    noise = torch.randn(max(p.numel() for p in params) + steps)
     settled = [torch.ones(p.shape, dtype=torch.bool) for p in params]
-    for step in range(STEPS):
+    for step in range(steps):
         for p, twin, sure in zip(params, twins, settled, strict=True):
             grad = noise[step : step + p.numel()].view(p.shape) / (1 + step / 10)
             p.grad, twin.grad = grad.to(device), sign * grad.to(twin.dtype)
@@ -56,16 +60,16 @@ def assert_follows(name, options, shapes, device, reference):
 
     # The decay factor is rounded to fp32, an error of up to 6e-8 that adds up over the steps. The other
     # roundings mostly cancel.
-    tolerance = {"rtol": STEPS * 6e-8, "atol": 2e-6, "check_dtype": False, "check_device": False}
+    tolerance = {"rtol": steps * 6e-8, "atol": 2e-6, "check_dtype": False, "check_device": False}
     if name == "ASGD" and reference is None:
         # Its factor of 1 - 1e-6 rounds a weight the same way at each step, which adds up too.
-        tolerance["rtol"] += STEPS * 3e-8
+        tolerance["rtol"] += steps * 3e-8
     assert sum(int(sure.sum()) for sure in settled) > 0.99 * sum(p.numel() for p in params)
     for p, twin, sure in zip(params, twins, settled, strict=True):
         torch.testing.assert_close(p.detach().cpu()[sure], twin.detach()[sure], **tolerance)
         if reference is not None:
             torch.testing.assert_close(
-                ours.state[p], {"step": torch.tensor(STEPS), **theirs.state[twin]}, **tolerance
+                ours.state[p], {"step": torch.tensor(steps), **theirs.state[twin]}, **tolerance
             )
 
 
@@ -84,8 +88,8 @@ def test_a_rule_follows_its_reference_at_every_size(name, options, device, reque
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_a_rule_follows_float64_at_every_size(name, options, device):
-    assert_follows(name, options, SHAPES, device, None)
+def test_a_rule_follows_float64_at_every_size(name, options, device, steps):
+    assert_follows(name, options, SHAPES, device, None, steps)
 
 
 @pytest.mark.parametrize("betas", [(0.95, 0.98), (0.0, 0.0), (0.5, 1.0)])
@@ -112,13 +116,13 @@ def optim_db():
 
 
 @pytest.mark.parametrize("name", TORCH_NAMES)
-def test_every_configuration_that_torch_tests_gives_its_result(name, device, optim_db):
+def test_every_configuration_that_torch_tests_gives_its_result(name, device, steps, optim_db):
     # Those for CUDA are the others, and some with tensors as options.
     cases = optim_db[name].optim_inputs_func(device="cuda")
     assert len(cases) >= 5
     for case in cases:
-        assert_follows(name, case.kwargs, SMALL, device, getattr(torch.optim, name))
-        assert_follows(name, case.kwargs, SMALL, device, None)
+        assert_follows(name, case.kwargs, SMALL, device, getattr(torch.optim, name), steps)
+        assert_follows(name, case.kwargs, SMALL, device, None, steps)
 
 
 @pytest.mark.parametrize("name", TORCH_NAMES)
