@@ -1,4 +1,4 @@
-"""Users' rules that several tests share, since each takes seconds to compile."""
+"""Users' rules that several tests share, since each takes seconds to compile, and their reference."""
 
 import runpy
 from pathlib import Path
@@ -31,18 +31,14 @@ def example(name):
 class Eager:
     """Runs a rule's function in float64, as the manual says that the engine does."""
 
-    def __init__(self, params, function, fields, lr, weight_decay=0.0, **options):
+    def __init__(self, params, function, kinds, lr, weight_decay=0.0, **options):
         self.weights = [p.detach().double().cpu() for p in params]
         self.states = [
-            SimpleNamespace(**{name: torch.zeros_like(w) for name in fields}) for w in self.weights
+            SimpleNamespace(**{name: w * (kind == "weight") for name, kind in kinds.items()})
+            for w in self.weights
         ]
-        self.function, self.lr, self.weight_decay, self.options, self.t = (
-            function,
-            lr,
-            weight_decay,
-            options,
-            0,
-        )
+        self.function, self.options = function, options
+        self.lr, self.weight_decay, self.t = lr, weight_decay, 0
 
     def step(self, params):
         self.t += 1

@@ -48,7 +48,9 @@ def _trains_and_reshards(folder, kinds, cases=CASES):
             model, opt = build(kind, rule, **options)
             if previous is not None:
                 schuss.save_checkpoint(folder / rule, *previous)
+                in_steps = len(SHAPES_SEEN)
                 schuss.load_checkpoint(folder / rule, model, opt)
+                del SHAPES_SEEN[in_steps:]  # A load calls the function to check the state's shapes.
             take_steps(opt, [step])
             previous = model, opt
         everyone = [None] * dist.get_world_size()

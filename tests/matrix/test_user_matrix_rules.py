@@ -3,42 +3,38 @@
 import copy
 import io
 import random
-import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-from matrix_rules import LARGE, SHAPES, assert_same_course, error, gradient, parameters, run
+from matrix_rules import LARGE, RATES, SHAPES, assert_same_course, error, parameters, run
 from torch import nn
 
 import schuss
+from own_rules import Eager, example
 from support import assert_same_bits, master_of, parameters_of, snapshot
 from user_matrix_rules import KINDS, two_sided
-
-APOLLO = Path(__file__).parents[2] / "examples" / "rules" / "apollo.py"
-RATES = {"lr": 0.05, "weight_decay": 0.1}
 
 
 def make(params, rule="two_sided", **options):
     return schuss.Optimizer(params, rule, **{**RATES, **options})
 
 
-def eagerly(function, kinds, weight, grads, *, lr, weight_decay, options=lambda t: {}):
-    weight = weight.detach().cpu().double()
-    s = SimpleNamespace(**{name: weight * (kind == "weight") for name, kind in kinds.items()})
-    for t, grad in enumerate(grads, start=1):
-        weight = weight * (1 - lr * weight_decay) - lr * function(grad.double(), weight, s, t, **options(t))
-    return weight, s
+def run_eagerly_too(opt, function, kinds, steps, **options):
+    eager = Eager(parameters_of(opt), function, kinds, **RATES, **options)
+    for step in range(steps):
+        eager.step(parameters_of(run(opt, [step])))
+    return eager
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_it_takes_the_steps_of_the_function_run_eagerly(dtype, device):
-    opt = run(make(parameters(device, dtype=dtype), frequency=3), range(7))
+    opt = make(parameters(device, dtype=dtype), frequency=3)
+    eager = run_eagerly_too(opt, two_sided, KINDS, 7, frequency=3)
 
-    for number, (p, start) in enumerate(zip(parameters_of(opt), parameters("cpu"), strict=True)):
-        grads = [gradient(p.shape, step, number) for step in range(7)]
-        weight, s = eagerly(two_sided, KINDS, start, grads, **RATES, options=lambda t: {"frequency": 3})
+    for p, start, weight, s in zip(
+        parameters_of(opt), parameters("cpu"), eager.weights, eager.states, strict=True
+    ):
         assert error(master_of(opt, p), weight, start) < 1e-5
         for name, expected in vars(s).items():
             assert opt.state[p][name].shape == torch.as_tensor(expected).shape
@@ -67,13 +63,8 @@ def test_random_functions_equal_themselves_run_eagerly(seed):
         return values[-1].tanh() + s.a
 
     shape = (rng.randint(1, 9), rng.randint(1, 9))
-    (p,), (start,) = (
-        parameters_of(run(make(parameters("cpu", [shape]), "drawn"), range(4))),
-        parameters("cpu", [shape]),
-    )
-    weight, _ = eagerly(
-        drawn, {"a": "signed", "z": "weight"}, start, [gradient(shape, i) for i in range(4)], **RATES
-    )
+    (p,), (start,) = (parameters("cpu", [shape]) for _ in range(2))
+    (weight,) = run_eagerly_too(make([p], "drawn"), drawn, {"a": "signed", "z": "weight"}, 4).weights
     assert error(p, weight, start) < 1e-4
 
 
@@ -193,6 +184,58 @@ def test_a_run_resumes_exactly_and_leaves_torchs_random_numbers_alone(rule, stat
     assert_same_bits(snapshot(run(resumed, range(3, 6))), snapshot(opt))
 
 
+@pytest.mark.parametrize(
+    ("saved_shape", "shape", "options", "message"),
+    [
+        ((4, 5), (5, 4), {}, r"'momentum' has the shape \(4, 5\) where a first step leaves \(5, 4\)"),
+        ((40, 130), (40, 120), {"state_dtype": "int8"}, r"'right' has the shape \(130, 130\)"),
+        ((3, 4, 5), (2, 4, 5), {"flatten": False}, "must be a stack of 2"),
+        ((2, 6, 5), (2, 6, 4), {"flatten": False, "split_sizes": [2, 4]}, "'part0_slow' has the shape"),
+    ],
+)
+def test_the_checkpoint_of_another_shape_is_refused_at_the_load(saved_shape, shape, options, message):
+    saved, opt = (
+        run(make(parameters("cpu", [(6, 3), size]), **options), range(steps))
+        for size, steps in ((saved_shape, 3), (shape, 2))
+    )
+    before = snapshot(opt)
+
+    with pytest.raises(ValueError, match=message) as raised:
+        opt.load_state_dict(saved.state_dict())
+    assert "parameter 1" in str(raised.value)
+    assert_same_bits(snapshot(opt), before)
+
+
+@pytest.mark.parametrize("state_dtype", ["fp32", "int8"])
+def test_state_that_grows_from_step_to_step_still_loads(state_dtype):
+    @schuss.matrix_rule(history="signed")
+    def growing(g, p, s, t):
+        s.history = g[None] if t == 1 else torch.cat([s.history, g[None]])
+        assert len(s.history) == t
+        return s.history.mean(0)
+
+    options = {"flatten": False, "state_dtype": state_dtype}
+    opt = run(make(parameters("cpu", [(2, 40, 130), (4, 5)]), "growing", **options), range(3))
+    resumed = make(copy.deepcopy(parameters_of(opt)), "growing", **options)
+    resumed.load_state_dict(opt.state_dict())
+
+    assert_same_bits(snapshot(run(resumed, [3])), snapshot(run(opt, [3])))
+
+
+def test_a_scripts_variable_with_the_name_of_an_attribute_is_no_part_of_the_rule(monkeypatch):
+    """Ranks compare the rule, and each has its own `rank`."""
+
+    def ranked(g, p, s, t):
+        return g + s.rank
+
+    monkeypatch.setitem(globals(), "rank", 0)
+    opt = run(make(parameters("cpu"), schuss.matrix_rule(rank="signed")(ranked).__name__), [0])
+    monkeypatch.setitem(globals(), "rank", 1)
+    schuss.matrix_rule(rank="signed")(ranked)
+
+    assert run(opt, [1]).state[parameters_of(opt)[0]]["step"] == 2
+
+
 def test_random_numbers_differ_between_steps_and_matrices():
     opt, drawn = make(parameters("cpu", [(2, 3, 3), (3, 3)]), "noisy", flatten=False), []
     for step in range(2):
@@ -231,11 +274,7 @@ def test_a_function_that_raises_leaves_its_parameter_and_lets_the_others_step(de
     broken.clear()
     a, b, c = parameters_of(opt)
 
-    assert [torch.equal(p.cpu(), start) for p, start in zip((a, b, c), parameters("cpu"), strict=True)] == [
-        0,
-        1,
-        0,
-    ]
+    assert list(map(torch.equal, (a, b, c), parameters(device))) == [False, True, False]
     assert [int(opt.state[p]["step"]) for p in (a, b, c)] == [1, 0, 1]
     opt.step()
     assert_same_bits(opt.state[b]["total"], b.grad)
@@ -290,7 +329,7 @@ def test_what_cannot_be_a_rule_or_its_parameter_is_refused_at_once():
 )
 def test_the_apollo_example_equals_its_package(options, monkeypatch):
     package = pytest.importorskip("apollo_torch")
-    runpy.run_path(str(APOLLO))
+    example("apollo")
     options = {
         "rank": 3,
         "update_proj_gap": 3,

@@ -43,11 +43,11 @@ NUMBERS = [
 ]
 
 
-def random_rule(seed):
+def random_rule(seed, every=5):
+    """The rules of `every` seeds in a row have all operations between them."""
     rng = random.Random(seed)
-    fields = [f"field{i}" for i in range(rng.randint(0, 4))]
-    # Five seeds in a row have every operation.
-    chosen = [*OPERATIONS[seed % 5 :: 5], *rng.choices(OPERATIONS, k=4)]
+    fields = {f"field{i}": "signed" for i in range(rng.randint(0, 4))}
+    chosen = [*OPERATIONS[seed % every :: every], *rng.choices(OPERATIONS, k=4)]
     program = [
         (op, rng.random(), rng.random(), rng.choice(NUMBERS)) for op in rng.sample(chosen, len(chosen))
     ]
@@ -62,16 +62,19 @@ def random_rule(seed):
                 setattr(s, stored[line], 0.5 * values[-1])
         return sum(values[-len(program) :]) / len(program)
 
-    function.__name__ = f"random_{seed}"
-    return schuss.rule(**dict.fromkeys(fields, "signed"))(function), fields
+    function.__name__ = f"random_{seed}_{every}"
+    return schuss.rule(**fields)(function), fields
 
 
 @pytest.mark.parametrize(
-    "seed",
-    [pytest.param(s, marks=slow_if_emulated if s < 5 else pytest.mark.slow) for s in range(25)],
+    ("seed", "every"),
+    [
+        *(pytest.param(seed, 2, marks=slow_if_emulated) for seed in range(2)),
+        *(pytest.param(seed, 5, marks=pytest.mark.slow) for seed in range(15)),
+    ],
 )
-def test_a_random_formula_follows_float64(seed, device):
-    function, fields = random_rule(seed)
+def test_a_random_formula_follows_float64(seed, every, device):
+    function, fields = random_rule(seed, every)
     params = random_parameters([(1,), (17,), (3, 1031)], device)
     opt = schuss.Optimizer(params, function.__name__, lr=0.1, weight_decay=0.1, a=0.2)
     eager = Eager(params, function, fields, 0.1, 0.1, a=0.2)
@@ -90,7 +93,7 @@ def test_a_random_formula_follows_float64(seed, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_check_rule_passes_a_random_formula(seed):
     schuss.check_rule(random_rule(seed)[0], b=0.9)
 

@@ -39,6 +39,9 @@ def define(folder, body, options="eps=1e-8", state='m="signed"', name="mine"):
         ("return g.sum(dim=0)", "over the whole tensor"),
         ("return g.mean(0)", "over the whole tensor"),
         ("return g / g.norm(math.inf)", "positive finite"),
+        ("return g / g.norm(eps)", r"positive finite constant.*Literal\[1, 2\]"),
+        ("return g if t & 1 else p", "not on the bits of a number"),
+        ("return g * ~(t > 1)", "not on the bits of a number"),
         ("return g / g.norm().item()", "Leave it out"),
         ("return g[0]", "cannot be indexed"),
         ("return g * g.shape[0]", r"ndim and numel\(\) are"),
@@ -46,11 +49,13 @@ def define(folder, body, options="eps=1e-8", state='m="signed"', name="mine"):
         ("return g.div(2, rounding_mode='floor')", "rounding_mode"),
         ("return g.bfloat16()", "'bfloat16' is not supported"),
         ("return g.to(torch.float16)", "computes in float32"),
+        ("return g.to(int)", "computes in float32"),
         ("return math.sqrt(g)", "Write torch.sqrt"),
         ("return sum(g for _ in range(t))", "loop's count a constant"),
         ("return g * {1: 0.5}.get(t, 1.0)", "needs a Python number"),
         ("return g * torch.ones(3)", "from outside the rule"),
-        ("return s.v", r"'v' is not declared.*@schuss.rule\(m=..., v=\"signed\"\)"),
+        ("return s.v", "'v' is not declared. Add v=\"signed\" to the decorator"),
+        ("s.m = [g]", "'m' is set to a list"),
         ("s.v = g", "'v' is not declared"),
         ("p.mul_(0.9)", "Return a direction"),
         ("p -= g", "Return a direction"),
@@ -101,15 +106,13 @@ def test_tracing_leaves_math_and_the_module_as_they_were():
     def with_math(g, p, s, t):
         return g * math.sqrt(float(t))
 
+    def unsteady(g, p, s, t):
+        return g * random.random()
+
     with pytest.raises(ValueError, match="two calls"):
-        schuss.rule(lambda_named("unsteady", lambda g, p, s, t: g * random.random()))
+        schuss.rule(unsteady)
     assert (dict(vars(math)), set(globals())) == before
     assert with_math(torch.ones(1), None, None, 4).item() == 2
-
-
-def lambda_named(name, function):
-    function.__name__ = name
-    return function
 
 
 @pytest.mark.parametrize(
@@ -147,16 +150,18 @@ def test_a_recipe_or_checkpoint_that_names_an_unknown_rule_says_so():
     assert_same_bits(snapshot(opt), before)
 
 
-def test_a_running_optimizer_never_changes_its_formula(tmp_path):
-    params = random_parameters([(3,)])
+def test_a_rule_needs_no_state_and_a_running_optimizer_never_changes_its_formula(tmp_path):
+    params = random_parameters([(300,)])
     give_gradients(params)
-    define(tmp_path, "return eps * g", "eps=1.0", name="edited")
-    opt = schuss.Optimizer(params, "edited")
+    expected = params[0].detach() - 0.5 * params[0].grad.sign()
+    define(tmp_path, "return eps * g.sign()", "eps=1.0", state="", name="edited")
+    opt = schuss.Optimizer(params, "edited", lr=0.5)
     opt.step()
-    define(tmp_path, "u = eps * g; return u", "eps=1.0", name="edited")
+    assert_same_bits(params[0].detach(), expected)
+    define(tmp_path, "u = eps * g.sign(); return u", "eps=1.0", state="", name="edited")
     opt.step()
 
-    define(tmp_path, "return eps * g", "eps=2.0", name="edited")
+    define(tmp_path, "return eps * g.sign()", "eps=2.0", state="", name="edited")
     before = snapshot(opt)
     for eps in (1.0, 3.0):
         opt.param_groups[0]["eps"] = eps

@@ -93,7 +93,7 @@ def test_a_recipe_mixes_it_with_other_rules_and_the_run_resumes(tmp_path):
 
     def start():
         torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(64, 80), torch.nn.LayerNorm(80))
+        model = torch.nn.Sequential(torch.nn.Linear(64, 80), torch.nn.LayerNorm(80)).bfloat16()
         return model, schuss.build(model, recipe)
 
     def train(model, opt, steps):
@@ -118,7 +118,10 @@ def test_a_recipe_mixes_it_with_other_rules_and_the_run_resumes(tmp_path):
     assert {group["rule"] for group in opt.param_groups} == {"stable_adam", "python_adamw", "lion"}
 
 
-@schuss.rule(average="signed", start="weight", idle="nonnegative")
+KINDS = {"average": "signed", "start": "weight", "idle": "nonnegative"}
+
+
+@schuss.rule(**KINDS)
 def kitchen_sink(
     g,
     p,
@@ -142,6 +145,8 @@ def kitchen_sink(
     u *= agrees.to(u.dtype) / (agrees.sum() / agrees.numel() + torch.tensor(lr))
     u -= (u.mean() + g.sum() * 1e-3 + p.norm(p=1) * 1e-4 + (s.start - p).norm()) / (1 + (g - g.mean()).norm())
     u += 0.01 * float(t % 2 == 0) * (p - s.start) + g.ndim * torch.full_like(g, math.cos(t)) * 0.01
+    u += 0.01 * torch.add(input=g, other=s.average.to(g.dtype, copy=True).mul_(2))
+    u += 0.01 * (torch.tensor(0.5).where(agrees, g) + ((t > 1) & (t < 4)) * (agrees + (g > 1)))
     return u * min(1.0, t / warmup)
 
 
@@ -153,9 +158,7 @@ def kitchen_sink(
 def test_flags_branches_in_place_operations_and_many_sums_work(options):
     params = random_parameters(SHAPES[1:])
     opt = schuss.Optimizer(params, "kitchen_sink", metrics_every=1, **options)
-    eager = Eager(params, kitchen_sink, ["average"], 0.1, **options)
-    for state, weight in zip(eager.states, eager.weights, strict=True):
-        state.start = weight.clone()
+    eager = Eager(params, kitchen_sink, KINDS, 0.1, **options)
     for _ in range(5):
         give_gradients(params)
         opt.step()
@@ -163,19 +166,6 @@ def test_flags_branches_in_place_operations_and_many_sums_work(options):
 
     assert_near(params, [weight.float() for weight in eager.weights])
     assert opt.metrics()["idle/0.norm"] == 0
-
-
-def test_a_rule_needs_no_state():
-    @schuss.rule
-    def sign_descent(g, p, s, t):
-        return g.sign()
-
-    (p,) = random_parameters([(300,)])
-    expected = p.detach().clone()
-    opt = schuss.Optimizer([p], "sign_descent", lr=0.5)
-    give_gradients([p])
-    opt.step()
-    assert_same_bits(p.detach(), expected - 0.5 * p.grad.sign())
 
 
 def follows(name, make_reference, **options):

@@ -11,6 +11,7 @@ from schuss._checkpoint import codes, foreign, options, packages, takeover
 from schuss._checkpoint import state as _state
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StandIn, State, StepDriver
+from schuss._step.matrix_functions import SavedStateCheck
 
 # Format 2 adds checksums and whole objects to save_checkpoint's folders, and the note beside 8-bit codes.
 FORMAT_VERSION = 2
@@ -113,14 +114,16 @@ def _loads(
     """A checked load for each parameter that has saved state, and that state by parameter."""
     loads: list[_state.Load] = []
     sources: dict[Tensor, Mapping[str, Any]] = {}
-    index = 0
+    check_function_state, index = SavedStateCheck(), 0
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         for position, (param, key) in enumerate(zip(group["params"], saved_group["params"], strict=True)):
             if entries := saved["state"].get(key):
                 name = _groups.parameter_name(group, position, index + position)
                 stand_in = driver.stand_in(param, None, group, name)
                 codes.refuse_cast_codes(stand_in, entries, saved_group, name)
-                loads.append(_state.Load(stand_in, _own_part(stand_in, entries, name), saved_group, name))
+                own = _own_part(stand_in, entries, name)
+                loads.append(_state.Load(stand_in, own, saved_group, name))
+                check_function_state(stand_in, own, loads[-1].step, name)
                 sources[param] = entries
         index += len(group["params"])
     return loads, sources

@@ -1,1 +1,1 @@
-"""The rules as classes with their references' signatures."""
+"""The built-in rules as classes, and the decorators that add users' rules."""

@@ -2,13 +2,18 @@
 
 import hashlib
 import inspect
+import traceback
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from torch.overrides import is_tensor_like
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 KINDS = ("signed", "nonnegative", "weight")
 
@@ -37,6 +42,28 @@ class Signature:
         declared = (*rates, list(self.fields.items()), [tuple(option) for option in self.options])
         digest = hashlib.sha256(repr((declared, formula)).encode()).hexdigest()[:16]
         return self.name, self.origin, digest, *declared
+
+    def locate(self, error: Exception) -> tuple[str, str]:
+        """The last line of the function's file that the error came through, as "file:line" and as text."""
+        file = self.origin.rpartition(":")[0]
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        return (f"{file}:{own[-1].lineno}", own[-1].line or "") if own else (self.origin, "")
+
+
+class DeclaredState:
+    """The argument `s`, which has the declared attributes and no others."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        vars(self).update(values)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the state '{name}' is not declared. Add {name}=\"signed\" to the decorator.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        getattr(self, name)
+        if not is_tensor_like(value) and not isinstance(value, Real):
+            raise TypeError(f"the state '{name}' is set to a {type(value).__name__}. Give it a tensor.")
+        vars(self)[name] = value
 
 
 @contextmanager

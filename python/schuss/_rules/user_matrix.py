@@ -3,21 +3,18 @@
 import contextvars
 import dis
 import inspect
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Real
 from types import CodeType
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from schuss import _engine
-from schuss._rules.signature import Signature, about_rule, read_signature
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from schuss._rules.signature import DeclaredState, Function, Signature, about_rule, read_signature
 
 _finds_shapes = contextvars.ContextVar("finds_shapes", default=False)
 
@@ -71,7 +68,7 @@ def _formula(value: Any, seen: set[int]) -> Any:
         return None
     seen.add(id(value))
     function = inspect.unwrap(value)
-    outer = [function.__globals__.get(name) for name in _names(function.__code__)]
+    outer = [function.__globals__.get(name) for name in _global_names(function.__code__)]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # for a variable that is yet to be assigned
             outer.append(cell.cell_contents)
@@ -81,33 +78,15 @@ def _formula(value: Any, seen: set[int]) -> Any:
     return [_formula(x, seen) for x in (function.__code__, *known)]
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Unlike `co_names`, these leave out attributes: `s.rank` does not read a script's `rank`."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, CodeType) else ()
+        yield from _global_names(inner) if isinstance(inner, CodeType) else ()
 
 
 def _is_numbers(value: Any) -> bool:
     return all(map(_is_numbers, value)) if isinstance(value, tuple) else isinstance(value, Real)
-
-
-class _State:
-    """The argument `s`, which has the declared attributes and no others."""
-
-    def __init__(self, values: Mapping[str, Tensor]) -> None:
-        vars(self).update(values)
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"the state '{name}' is not declared. Add it to the decorator, as in "
-            f'@schuss.matrix_rule({name}="signed").'
-        )
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        getattr(self, name)
-        if not isinstance(value, Tensor | Real):
-            raise TypeError(f"the state '{name}' is set to a {type(value).__name__}. Give it a tensor.")
-        vars(self)[name] = value
 
 
 @contextmanager
@@ -155,7 +134,7 @@ class MatrixFunction:
         for name, kind in self.signature.fields.items():
             if name not in values:
                 values[name] = p.clone() if kind == "weight" and p is not None else torch.zeros_like(g)
-        s = _State(values)
+        s = DeclaredState(values)
         with (
             torch.no_grad(),
             torch.autocast("cuda" if g.is_cuda else "cpu", enabled=False),
@@ -169,22 +148,35 @@ class MatrixFunction:
             )
         return u, {name: _as_state(getattr(s, name), g.device) for name in self.signature.fields}
 
-    def first_state(
-        self, shape: tuple[int, int], options: Mapping[str, Any], device: torch.device
+    def trial_step(
+        self,
+        shape: tuple[int, int],
+        options: Mapping[str, Any],
+        device: torch.device,
+        state: Mapping[str, Tensor] | None = None,
+        t: int = 1,
     ) -> dict[str, Tensor]:
-        """What a first step leaves, for a random matrix."""
+        """The state that a step on a random matrix leaves."""
         with _seeded(device, 0):
             g, p = (torch.randn(shape, dtype=torch.float32, device=device) for _ in range(2))
         try:
-            return self(g, p, {}, 1, self.keywords(options), 0)[1]
+            return self(g, p, state or {}, t, self.keywords(options), 0)[1]
         except Exception as error:
             raise self.explained(error, f"a random matrix of shape {shape}") from error
 
+    def first_shapes(
+        self, shape: tuple[int, int], options: Mapping[str, Any], device: torch.device
+    ) -> list[torch.Size]:
+        """Of the state after a first step. Only a function that needs values is run on `device`."""
+        try:
+            state = self.trial_step(shape, options, torch.device("meta"))
+        except Exception:
+            state = self.trial_step(shape, options, device)
+        return [entry.shape for entry in state.values()]
+
     def explained(self, error: Exception, subject: str) -> Exception:
         """An error of the same type, if that can be made, which says where in the user's file it arose."""
-        file, _, line = self.signature.origin.rpartition(":")
-        lines = [n for frame, n in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
-        where = f"{file}:{lines[-1] if lines else line}"
+        where, _ = self.signature.locate(error)
         message = f"{where}: the rule '{self.signature.name}' failed on {subject}: {error}"
         with suppress(Exception):
             return type(error)(message)
@@ -221,12 +213,8 @@ def finding_shapes(*, enabled: bool = True) -> Iterator[None]:
 
 
 def state_shapes(rule: str, rows: int, columns: int, options: Mapping[str, Any]) -> list[torch.Size]:
-    """The bindings call this. Only a function that needs values is run on a real matrix."""
+    """The bindings call this. With no shapes, the engine takes the matrix's."""
     function = registered[rule]
     if not _finds_shapes.get() or not function.signature.fields:
         return []
-    try:
-        state = function.first_state((rows, columns), options, torch.device("meta"))
-    except Exception:
-        state = function.first_state((rows, columns), options, torch.device("cpu"))
-    return [entry.shape for entry in state.values()]
+    return function.first_shapes((rows, columns), options, torch.device("cpu"))

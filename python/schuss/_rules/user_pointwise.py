@@ -3,15 +3,13 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from schuss import _engine
-from schuss._rules.signature import Option, Signature, about_rule, read_signature
+from schuss._rules.signature import Function, Option, Signature, about_rule, read_signature
 from schuss._tracer.header import Header, write_header
 from schuss._tracer.nodes import in_order, node
 from schuss._tracer.trace import trace
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 traced: weakref.WeakKeyDictionary[Callable[..., Any], tuple[Signature, Header]] = weakref.WeakKeyDictionary()
 reads_ndim: dict[str, bool] = {}  # by the rule's name

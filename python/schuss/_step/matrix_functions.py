@@ -6,13 +6,14 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from schuss import _engine
-from schuss._checkpoint.formats import scale_name
+from schuss._checkpoint.formats import scale_name, write_field
 from schuss._rules.user_matrix import MatrixFunction, function_of, registered
 
 if TYPE_CHECKING:
@@ -169,6 +170,22 @@ def _drop_our_frames(error: BaseException) -> None:
         error.__traceback__ = error.__traceback__.tb_next
 
 
+class _Stack(NamedTuple):
+    """A parameter's matrices in one block of `split_sizes`."""
+
+    keys: dict[str, str]
+    matrices: int
+    shape: tuple[int, int]
+
+
+def _stacks(function: MatrixFunction, stand_in: StandIn) -> list[_Stack]:
+    shapes = _engine.matrix_stacks(stand_in.group, stand_in.driver.rule, stand_in.param.shape)
+    return [
+        _Stack(_keys(function, part, len(shapes)), outer * inner, (rows, columns))
+        for part, (outer, inner, rows, columns) in enumerate(shapes)
+    ]
+
+
 def allocate(driver: StepDriver) -> None:
     """Completes new state with zeros in the shapes that a first step leaves, for torch to load into."""
     for group in driver.groups:
@@ -182,14 +199,12 @@ def allocate(driver: StepDriver) -> None:
 def _allocate(function: MatrixFunction, stand_in: StandIn) -> None:
     if not stand_in.is_owner:
         return
-    group, entries = stand_in.group, stand_in.driver.state[stand_in.param]
-    stacks = _engine.matrix_stacks(group, stand_in.driver.rule, stand_in.param.shape)
-    for part, (outer, inner, rows, columns) in enumerate(stacks):
-        keys, device = _keys(function, part, len(stacks)), stand_in.weight.device
+    group, entries, device = stand_in.group, stand_in.driver.state[stand_in.param], stand_in.weight.device
+    for keys, matrices, matrix in _stacks(function, stand_in):
         for key in keys.values():
             entries.pop(scale_name(key), None)
-        for name, first in function.first_state((rows, columns), group, device).items():
-            shape = (outer * inner, *first.shape) if outer * inner > 1 else first.shape
+        for name, first in function.trial_step(matrix, group, device).items():
+            shape = (matrices, *first.shape) if matrices > 1 else first.shape
             if first.dtype == torch.float32:
                 entries.update(
                     _zeros(_stored_as(keys[name], function.signature.fields[name], shape, group), device)
@@ -204,6 +219,8 @@ def specs_for(stand_in: StandIn, saved: Mapping[str, Any]) -> list[_engine.State
     function = function_of(stand_in.group, stand_in.driver.rule)
     if function is None:
         return stand_in.specs()
+    fields = function.signature.fields
+    kinds = {key: fields[name] for stack in _stacks(function, stand_in) for name, key in stack.keys.items()}
     specs = []
     for spec in stand_in.specs():
         entry = saved.get(spec.name)
@@ -212,6 +229,76 @@ def specs_for(stand_in: StandIn, saved: Mapping[str, Any]) -> list[_engine.State
         if not spec.owned or not isinstance(entry, Tensor):
             specs.append(spec)
         elif entry.dtype in (torch.float32, torch.bfloat16, torch.float16) or scale_name(spec.name) in saved:
-            name = spec.name.partition("_")[2] if spec.name.startswith("part") else spec.name
-            specs += _stored_as(spec.name, function.signature.fields[name], entry.shape, stand_in.group)
+            specs += _stored_as(spec.name, kinds[spec.name], entry.shape, stand_in.group)
     return specs
+
+
+class SavedStateCheck:
+    """Refuses, for one load, saved state that a user's matrix rule could not go on from.
+
+    A function may give its state any shape at any step. So shapes that a first step would not leave are
+    refused only if the next step fails on them too.
+    """
+
+    def __init__(self) -> None:
+        self._first_shapes: dict[object, list[torch.Size] | None] = {}  # by the group and the matrix's shape
+
+    def __call__(self, stand_in: StandIn, saved: Mapping[str, Any], step: int, name: str) -> None:
+        function = function_of(stand_in.group, stand_in.driver.rule)
+        if function is None or not function.signature.fields or not step or not stand_in.is_owner:
+            return
+        for stack in _stacks(function, stand_in):
+            shapes = {key: _saved_shape(saved, key, stack.matrices, name) for key in stack.keys.values()}
+            first = self._first(function, stand_in, stack.shape)
+            if first is None or first == list(shapes.values()):
+                continue
+            device = stand_in.weight.device
+            state = {
+                field: _first_matrix(function, saved, key, stack).to(device)
+                for field, key in stack.keys.items()
+            }
+            try:
+                function.trial_step(stack.shape, stand_in.group, device, state, step + 1)
+            except Exception as error:
+                found = ", and ".join(
+                    f"'{key}' has the shape {tuple(shape)} where a first step leaves {tuple(wanted)}"
+                    for (key, shape), wanted in zip(shapes.items(), first, strict=True)
+                    if shape != wanted
+                )
+                raise ValueError(
+                    f"the saved state of {name} does not fit its rule: {found}. Check that the model, the "
+                    f"order of its parameters and the function are the same.\n{error}"
+                ) from error
+
+    def _first(
+        self, function: MatrixFunction, stand_in: StandIn, shape: tuple[int, int]
+    ) -> list[torch.Size] | None:
+        """None for a function that fails on a random matrix, which says nothing of the checkpoint."""
+        key = id(stand_in.group), shape
+        if key not in self._first_shapes:
+            self._first_shapes[key] = None
+            with suppress(Exception):
+                self._first_shapes[key] = function.first_shapes(shape, stand_in.group, stand_in.weight.device)
+        return self._first_shapes[key]
+
+
+def _saved_shape(saved: Mapping[str, Any], key: str, matrices: int, name: str) -> torch.Size:
+    """For each matrix of a stack."""
+    if key not in saved:
+        raise ValueError(f"the saved state of {name} lacks '{key}'. Load it into the rule that saved it.")
+    shape: torch.Size = saved[key].shape
+    if matrices > 1 and shape[:1] != (matrices,):
+        raise ValueError(
+            f"the saved '{key}' of {name} has the shape {tuple(shape)}, but must be a stack of {matrices}, "
+            "one for each matrix. Check that the model and the order of its parameters are the same."
+        )
+    return shape[1:] if matrices > 1 else shape
+
+
+def _first_matrix(function: MatrixFunction, saved: Mapping[str, Any], key: str, stack: _Stack) -> Tensor:
+    """A copy of its saved state, as the function would get it."""
+    stored = [saved[k][0] if stack.matrices > 1 else saved[k] for k in (key, scale_name(key)) if k in saved]
+    is_narrow = len(stored) > 1 or stored[0].dtype in (torch.bfloat16, torch.float16)
+    values = torch.empty_like(stored[0], dtype=torch.float32 if is_narrow else None)
+    write_field(function.signature.name, key, stored, [values])
+    return values

@@ -6,13 +6,12 @@ Only the last pass writes. An earlier one works out again, from the old state, w
 state is rounded to its storage format once in a step.
 """
 
+import ctypes
 import hashlib
 import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import torch
 
 from schuss._rules.signature import Signature
 from schuss._tracer.nodes import COMPARISONS, Node, as_node, in_order, node, times
@@ -23,8 +22,7 @@ _COEFFICIENT_BYTES = 128  # TensorStep::coefficients
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _KINDS = {"signed": "kSigned", "nonnegative": "kNonNegative", "weight": "kWeightLike"}
-_STEP = {"step": "count", "lr": "lr", "weight_decay": "weight_decay", "elements": "elements"}
-_STEP |= {"dimensions": "dimensions"}
+_STEP = {"step": "count"} | {name: name for name in ("lr", "weight_decay", "elements", "dimensions")}
 
 
 class Access(NamedTuple):
@@ -92,7 +90,7 @@ class _Pass:
 
     def _lane(self, x: Node) -> str:
         if x.op == "constant":
-            return f"lane::splat<V>(float({_literal(torch.tensor(x.value, dtype=torch.float32).item())}))"
+            return f"lane::splat<V>(float({_literal(ctypes.c_float(x.value).value)}))"
         if not x.per_element:
             return f"lane::splat<V>(c.values[{self.coefficients.index(x)}])"
         if not x.args:

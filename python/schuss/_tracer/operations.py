@@ -128,10 +128,14 @@ def _sum(input: Node, count: Node) -> Node:
 
 def _norm(input: Node, count: Node, p: Node | str | None = None) -> Node:
     order = TWO if p is None or p == "fro" else p
-    if isinstance(order, str) or (order.op == "constant" and not 0 < order.value < math.inf):
-        raise ValueError("a norm's order must be a positive finite number, such as 1 or 2.")
+    # An option could become 0 or inf, for which this formula is wrong.
+    if isinstance(order, str) or order.op != "constant" or not 0 < order.value < math.inf:
+        raise ValueError(
+            "a norm's order must be a positive finite constant, such as 1 or 2. To choose it with an option, "
+            "annotate that as Literal[1, 2]."
+        )
     total = _sum(_power(input if order is TWO else node("abs", input), order), count)
-    return _power(total, as_node(1 / order.value) if order.op == "constant" else ONE / order)
+    return _power(total, as_node(1 / order.value))
 
 
 def _vector_norm(input: Node, count: Node, ord: Node | None = None) -> Node:
@@ -162,12 +166,14 @@ SYNONYMS = {
 }
 
 # C has these under the same names.
-MATH_IN_C = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "log2", "log10", "erf", "lgamma"]
-MATH_IN_C += ["floor", "ceil", "trunc", "fmod", "hypot", "copysign"]
+_MATH_IN_C = (
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "log2", "log10", "erf", "lgamma"),
+    *("floor", "ceil", "trunc", "fmod", "hypot", "copysign"),
+)
 
 # The functions of Python's `math`.
 MATH: dict[str, Operation] = {
-    **{name: partial(_of_numbers, name) for name in MATH_IN_C},
+    **{name: partial(_of_numbers, name) for name in _MATH_IN_C},
     **{name: POINTWISE[name] for name in ("sqrt", "exp", "expm1", "log1p", "tanh", "atan2", "pow")},
     **{name: TESTS[name] for name in ("isnan", "isinf", "isfinite")},
     "fabs": POINTWISE["abs"],

@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch.overrides import TorchFunctionMode
 
-from schuss._rules.signature import Option, Signature
+from schuss._rules.signature import DeclaredState, Option, Signature
 from schuss._tracer import values
 from schuss._tracer.nodes import Node, merge_branches, node, select
 from schuss._tracer.operations import MATH
@@ -19,29 +18,12 @@ from schuss._tracer.values import Traced, to_node
 
 MAX_BRANCHES = 256
 
-_LIBRARIES = (Path(__file__).parents[1], Path(torch.__file__).parent)
+_PACKAGE = Path(__file__).parents[1]
 
 
 class Formula(NamedTuple):
     direction: Node
     state: list[Node]  # the new value of each
-
-
-class _State:
-    def __init__(self, fields: Mapping[str, Traced]) -> None:
-        vars(self).update(fields)
-
-    def __getattr__(self, name: str) -> Any:
-        kinds = ", ".join(f"{field}=..." for field in vars(self))
-        raise ValueError(
-            f"the state '{name}' is not declared. Add it to the decorator, as in "
-            f'@schuss.rule({kinds}{", " if kinds else ""}{name}="signed").'
-        )
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        getattr(self, name)
-        is_tensor = isinstance(value, Traced) and value.is_tensor
-        vars(self)[name] = value if is_tensor else Traced(to_node(value), is_tensor=True)
 
 
 class _TensorsOfNumbers(TorchFunctionMode):
@@ -109,13 +91,13 @@ def _run_once(function: Callable[..., Any], signature: Signature) -> list[Node]:
     options |= {name: Traced(node(name)) for name in signature.engine_options}
     g = Traced(node("grad"), is_tensor=True, has_shape=True)
     p = Traced(weight, is_tensor=True, has_shape=True, is_weight=True)
-    state = _State(fields)
+    state = DeclaredState(fields)
     direction = function(g, p, state, Traced(step), **options)
     if direction is None or isinstance(direction, tuple):
         raise ValueError(
             "the function must return one direction u. The engine subtracts lr * u from the weight."
         )
-    return [to_node(direction), *(value.node for value in vars(state).values())]
+    return [to_node(direction), *(to_node(getattr(state, name)) for name in fields)]
 
 
 def _run_all(function: Callable[..., Any], signature: Signature) -> list[Node]:
@@ -141,18 +123,14 @@ def _run_all(function: Callable[..., Any], signature: Signature) -> list[Node]:
 
 
 def _explain(error: Exception, signature: Signature) -> ValueError:
-    """The error, at the last line of the user's own that it came through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if not any(Path(f.filename).is_relative_to(folder) for folder in _LIBRARIES)]
-    place = f"{own[-1].filename}:{own[-1].lineno}" if own else signature.origin
+    place, line = signature.locate(error)
     message = str(error)
-    if not isinstance(error, ValueError) or not Path(frames[-1].filename).is_relative_to(_LIBRARIES[0]):
+    if not Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(_PACKAGE):
         message = (
             f"tracing raised {type(error).__name__}: {error}\nEvery branch is traced, for any value of the "
             "options, and a compiled rule cannot raise. Check options outside the function."
         )
-    line = f"\n    {own[-1].line}" if own and own[-1].line else ""
-    return ValueError(f"{place}: in the rule '{signature.name}', {message}{line}")
+    return ValueError(f"{place}: in the rule '{signature.name}', {message}\n    {line}".rstrip())
 
 
 def trace(function: Callable[..., Any], signature: Signature) -> Formula:

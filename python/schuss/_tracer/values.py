@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -44,6 +45,20 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     return lambda self, *others: call(name, (*others, self) if reflected else (self, *others), {})
 
 
+def _bitwise(name: str) -> Callable[..., Any]:
+    """`&`, `|`, `^` and `~` mean `name` only for bools, and `~` only for a tensor of them."""
+
+    def operator(*operands: Any) -> Traced:
+        if not any(map(_is_tensor, operands)) and (len(operands) == 1 or not all(map(_is_bool, operands))):
+            raise ValueError(
+                "& | ^ and ~ work on masks, and not on the bits of a number. Write 'and', 'or' and 'not', "
+                "or t % 2."
+            )
+        return call(name, operands, {})
+
+    return operator
+
+
 def _augmented(name: str) -> Callable[..., Any]:
     """`x += y` changes a tensor in place, but makes a new number."""
     return lambda self, other: call(name + "_" * self.is_tensor, (self, other), {})
@@ -74,10 +89,10 @@ class Traced:
     __neg__, __pos__, __abs__ = _operator("neg"), _operator("clone"), _operator("abs")
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
     __eq__, __ne__ = _operator("eq"), _operator("ne")
-    __and__ = __rand__ = _operator("logical_and")
-    __or__ = __ror__ = _operator("logical_or")
-    __xor__ = __rxor__ = _operator("logical_xor")
-    __invert__ = _operator("logical_not")
+    __and__ = __rand__ = _bitwise("logical_and")
+    __or__ = __ror__ = _bitwise("logical_or")
+    __xor__ = __rxor__ = _bitwise("logical_xor")
+    __invert__ = _bitwise("logical_not")
     __matmul__ = __rmatmul__ = _refuse(f"'@' is not supported. {_SUPPORTED}")
     __getitem__ = __setitem__ = __iter__ = __len__ = _refuse(
         "a rule sees one element at a time, so a tensor cannot be indexed. To choose elements, write "
@@ -121,7 +136,7 @@ class Traced:
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
-            raise AttributeError(name)
+            raise AttributeError(f"'{name}' is not supported.")
         if name in ("shape", "size"):
             raise ValueError(
                 f"'{name}' is not known to a pointwise rule, but ndim and numel() are. Give such tensors a "
@@ -134,7 +149,17 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.where:  # whose condition comes second
+            return cls.where(*args, **(kwargs or {}))
         return call(func.__name__, args, kwargs or {})
+
+
+def _is_tensor(value: Any) -> bool:
+    return value.is_tensor if isinstance(value, Traced) else isinstance(value, torch.Tensor)
+
+
+def _is_bool(value: Any) -> bool:
+    return value.is_bool if isinstance(value, Traced) else isinstance(value, bool)
 
 
 def to_node(value: Any) -> Node:
@@ -154,27 +179,30 @@ def _operation_named(name: str) -> str:
     return plain
 
 
+_signature_of = functools.cache(inspect.signature)
+
+
 def _run(name: str, operation: Operation, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Node:
     def convert(value: Any) -> Any:
         return value if isinstance(value, Node | str | None) else to_node(value)
 
     try:
-        inspect.signature(operation).bind(*args, **kwargs)
+        _signature_of(operation).bind(*args, **kwargs)
     except TypeError as error:
         raise ValueError(f"'{name}' is not supported with these arguments: {error}.") from None
     return operation(*map(convert, args), **{k: v if k in _FLAGS else convert(v) for k, v in kwargs.items()})
 
 
-def _convert(name: str, value: Any, *targets: Any) -> Traced:
-    dtypes = {getattr(target, "dtype", target) for target in targets if not isinstance(target, str | None)}
-    dtypes = {dtype for dtype in dtypes if isinstance(dtype, torch.dtype)}
+def _convert(name: str, value: Any, /, *targets: Any, copy: bool = False, **named: Any) -> Traced:
+    dtypes = {getattr(target, "dtype", target) for target in (*targets, *named.values())}
+    dtypes = {dtype for dtype in dtypes if isinstance(dtype, torch.dtype | type)}
     if dtypes - {torch.float32}:
         raise ValueError(
             f"'{name}' cannot change the precision, as a rule computes in float32. Leave it out; "
             "'state_dtype' chooses how the state is stored."
         )
     is_bool = value.is_bool and not dtypes and name != "float"
-    if value.is_tensor and is_bool == value.is_bool and name != "tensor":
+    if value.is_tensor and is_bool == value.is_bool and name != "tensor" and not copy:
         return value  # type: ignore[no-any-return]
     return Traced(value.node, True, value.has_shape, is_bool)
 
@@ -195,22 +223,21 @@ def _reduce(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
 def _compute(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     if name in REDUCTIONS:
         return _reduce(name, args, kwargs)
-    operands = [value for value in (*args, *kwargs.values()) if isinstance(value, Traced)]
-    is_tensor = any(isinstance(value, torch.Tensor) for value in args) or any(v.is_tensor for v in operands)
-    values = args[1:] if name == "where" else args
-    of_bools = is_tensor and all(isinstance(v, bool) or (isinstance(v, Traced) and v.is_bool) for v in values)
+    operands = [*args, *kwargs.values()]
+    is_tensor = any(map(_is_tensor, operands))
+    of_bools = is_tensor and all(map(_is_bool, operands))
     if of_bools and name == "add":
         name = "logical_or"
     is_bool = name in TESTS or (of_bools and name in ("mul", "where", "clone", "minimum", "maximum"))
     result = _run(name, POINTWISE[name], args, kwargs)
-    return Traced(result, is_tensor, any(value.has_shape for value in operands), is_bool)
+    return Traced(result, is_tensor, any(isinstance(x, Traced) and x.has_shape for x in operands), is_bool)
 
 
 def call(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Traced:
     """Runs the torch function or method of this name."""
     plain, kwargs = _operation_named(name), dict(kwargs)
     if plain in _CONVERSIONS:
-        return _convert(plain, *args, *kwargs.values())
+        return _convert(plain, *args, **kwargs)
     target = args[0] if name.endswith("_") or kwargs.get("inplace") else kwargs.pop("out", None)
     result = _compute(plain, args, kwargs)
     if target is None:
@@ -232,7 +259,7 @@ def with_traced_numbers(name: str, function: Callable[..., Any]) -> Callable[...
             return function(*args)
         if any(isinstance(arg, Traced) and arg.has_shape for arg in args):
             raise ValueError(f"math.{name} takes a number, not a tensor. Write torch.{name}.")
-        return Traced(_run(name, MATH[name], args, {}))
+        return Traced(_run(name, MATH[name], args, {}), is_bool=name in TESTS)
 
     return traced
 
