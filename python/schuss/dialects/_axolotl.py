@@ -11,11 +11,17 @@ from schuss.dialects._context import Context
 from schuss.dialects._hf_optim import adam_arguments, optim_options
 from schuss.dialects._schedules import Clock, Schedule, sequence, shape
 from schuss.dialects._section import Options, Section
-from schuss.dialects._transformers import UNDECAYED, completed, moonlight_muon, with_decay, with_entries
+from schuss.dialects._transformers import (
+    UNDECAYED,
+    completed,
+    lora_plus,
+    muon_by_names,
+    with_decay,
+    with_entries,
+)
 from schuss.dialects._transformers_schedules import NAMES, Run, rate_and_length, read_run, trainers_schedule
 
 _EMBEDDINGS = ["*embed_tokens*", "*lm_head*", "*modules_to_save.default.weight"]
-_ABSENT_SCHEDULES = ("one_cycle", "rex")
 
 
 def translate(document: Mapping[str, Any], context: Context) -> Options:
@@ -25,8 +31,8 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
         arguments.number("learning_rate")
     for key in ("relora", "relora_steps", "jagged_restart_steps"):
         arguments.refuse_if(key, bool(arguments.get(key)), "ReLoRA's restarts")
-    run = _run(arguments, context)
-    recipe = completed(_rule(arguments, context), arguments, run, _schedule(arguments, run, context), context)
+    rule, run = _rule(arguments, context), _run(arguments, context)
+    recipe = completed(rule, arguments, run, _schedule(arguments, rule, run, context), context)
     context.warn_of_unknown(arguments, _harmless_keys.TRANSFORMERS + _harmless_keys.AXOLOTL)
     return recipe
 
@@ -36,23 +42,19 @@ def _rule(arguments: Section, context: Context) -> Options:
         adam = adam_arguments(arguments)
         if not ("adam_beta1" in arguments and "adam_beta2" in arguments):
             adam["betas"] = [0.95, 0.95]
-        return with_decay(moonlight_muon(adam, _EMBEDDINGS, context), arguments, None)
+        return muon_by_names(arguments, adam, _EMBEDDINGS, context)
     rule = optim_options(arguments, context, "optimizer")
     if "loraplus_lr_ratio" not in arguments:
         return with_entries(with_decay(rule, arguments, UNDECAYED), _own_rates(arguments))
     if arguments.number("weight_decay", 0.0):
         context.warn(arguments, "weight_decay", "has no effect beside 'loraplus_lr_ratio', as in axolotl.")
-    faster = {"any": [{"match": "*lora_B*"}, {"ndim": 1}], "lr_mult": arguments.number("loraplus_lr_ratio")}
-    embeddings = {"match": "*.lora_embedding_[AB].*", "lr": arguments.number("loraplus_lr_embedding", 1e-6)}
-    return with_entries(rule | {"weight_decay": 0.0}, [faster, embeddings])
+    return with_entries(rule | {"weight_decay": 0.0}, lora_plus(arguments, "*.lora_embedding_[AB].*"))
 
 
 def _own_rates(arguments: Section) -> list[Options]:
     """With any rate of their own, embeddings stop decaying. The first of `lr_groups` that fits wins."""
-    key, groups = (
-        arguments.only_one("embedding_lr_scale", "embedding_lr"),
-        arguments.sections("lr_groups", []),
-    )
+    key = arguments.only_one("embedding_lr_scale", "embedding_lr")
+    groups = arguments.sections("lr_groups", [])
     if key is None and not groups:
         return []
     entries = []
@@ -81,17 +83,12 @@ def _run(arguments: Section, context: Context) -> Run:
     return replace(run, warmup=2 if warmup == 1 else warmup)
 
 
-def _schedule(arguments: Section, run: Run, context: Context) -> Schedule:
-    name = arguments.choice("lr_scheduler", (*NAMES, *_ABSENT_SCHEDULES), "cosine")
-    if name in _ABSENT_SCHEDULES:
-        arguments.fail("lr_scheduler", f"is {name}, which schuss does not have. Choose another scheduler.")
+def _schedule(arguments: Section, rule: Options, run: Run, context: Context) -> Schedule:
+    name = arguments.choice("lr_scheduler", NAMES, "cosine", lacking=("one_cycle", "rex"))
     if name == "cosine" and arguments.flag("lr_quadratic_warmup"):
-        rise, fall = (
-            shape("power", 0, 1, run.warmup, exponent=2),
-            shape("cosine", 1, 0, run.total - run.warmup),
-        )
-        return sequence([rise, fall], [run.warmup])
+        rise = shape("power", 0, 1, run.warmup, exponent=2)
+        return sequence([rise, shape("cosine", 1, 0, run.total - run.warmup)], [run.warmup])
     if name == "cosine" and (floor := arguments.number("cosine_min_lr_ratio", 0.0, high=1)):
         end = math.floor(run.total * (arguments.number("cosine_constant_lr_ratio", 0.0, high=1) or 1))
         return Clock().named("cosine", run.warmup, max(end, 1), final_ratio=floor)
-    return trainers_schedule(arguments, run, context, "lr_scheduler", "cosine")
+    return trainers_schedule(arguments, rule, run, context, "lr_scheduler", "cosine")

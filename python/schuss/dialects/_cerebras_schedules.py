@@ -250,10 +250,8 @@ class _Reader:
         down = s.count("step_size_down", None, low=1) or up
         rise, fall = shape("linear", 0, high - low, up), shape("linear", high - low, 0, down)
         factors = [sequence([rise, fall], [up]) | {"repeat": up + down}]
-        mode, gamma = (
-            s.choice("mode", ("triangular", "triangular2", "exp_range"), "triangular"),
-            s.positive("gamma", 1.0),
-        )
+        mode = s.choice("mode", ("triangular", "triangular2", "exp_range"), "triangular")
+        gamma = s.positive("gamma", 1.0)
         s.pass_over("scale_mode")  # The mode decides it.
         if mode != "triangular":
             factors.append(
@@ -262,11 +260,8 @@ class _Reader:
         return {"sum": [low, {"product": factors}]}
 
     def _one_cycle(self, s: Section) -> Schedule:
-        start, high, total = (
-            self._value(s, "start"),
-            self._value(s, "max"),
-            s.count("total_steps", 1000, low=1),
-        )
+        start, high = self._value(s, "start"), self._value(s, "max")
+        total = s.count("total_steps", 1000, low=1)
         turn = s.number("pct_start", 0.3, high=1) * total - 1
         points = [(0, start), (turn, high), *([(2 * turn, start)] if s.flag("three_phase") else [])]
         points.append((total - 1, start / s.positive("final_div_factor", 1e4)))

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from schuss.dialects._section import Options, Section
+
+T = TypeVar("T")
 
 _MAX_NAMES = 20
 
@@ -26,6 +28,11 @@ class Context:
 
     def lr(self, configured: float | None) -> Any:
         return self._taken.number("lr") if "lr" in self._taken else configured
+
+    def warmup(self, configured: T) -> T | int:
+        """In steps."""
+        steps = self.warmup_steps()
+        return configured if steps is None else steps
 
     def like(self, configured: Options) -> Options:
         """For options that do not stand at the top level of the recipe, where the keywords would go."""

@@ -16,9 +16,10 @@ from schuss.dialects._section import Keys, Options, Section, config_error
 from schuss.dialects._torch_rules import TORCH_RULES, torch_rule
 
 _ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
+_ADAMW = {"rule": "adamw", **_ADAM, "bias_correction": True, "amsgrad": False}
 _RULES: dict[str, Options] = {
-    "Adam": {"rule": "adamw", **_ADAM, "bias_correction": True, "amsgrad": False},
-    "AdamW": {"rule": "adamw", **_ADAM, "bias_correction": True, "amsgrad": False},
+    "Adam": _ADAMW,
+    "AdamW": _ADAMW,
     "Lamb": {
         "rule": "ds.fusedlamb",
         **_ADAM,
@@ -154,9 +155,7 @@ def _filled(document: Mapping[str, Any], context: Context) -> Section:
 
 
 def _rule(optimizer: Section, context: Context) -> Options:
-    name = optimizer.choice("type", (*_RULES, "Muon", *_ABSENT))
-    if name in _ABSENT:
-        optimizer.fail("type", f"is {name}, which schuss does not have. Choose another optimizer.")
+    name = optimizer.choice("type", (*_RULES, "Muon"), lacking=_ABSENT)
     params = optimizer.section("params")
     if "lr" in optimizer.data and "params" not in optimizer:  # As in MMEngine, whose defaults are others.
         optimizer.fail("lr", "is not under 'params', so this is not DeepSpeed's config. Write a recipe.")
@@ -213,12 +212,11 @@ def _muon(params: Section, context: Context) -> Options:
 
 
 def _engine_options(config: Section, context: Context) -> Options:
-    is_stated = "gradient_clipping" in config.data
-    if not is_stated and "max_grad_norm" not in context.keywords:
+    if "gradient_clipping" not in config.data and "max_grad_norm" not in context.keywords:
         context.warn(
             config, "gradient_clipping", "is absent, so it is 1.0. Older releases of DeepSpeed took 0."
         )
-    options = {"max_grad_norm": config.number("gradient_clipping", None if is_stated else 1.0) or None}
+    options: Options = {"max_grad_norm": config.clipping("gradient_clipping", 1.0)}
     options |= _fp16(config.section("fp16"), context)
     options |= _bf16(config.section(context.spelling(config, "bf16", "bfloat16")), context)
     options |= _zero(config, context)

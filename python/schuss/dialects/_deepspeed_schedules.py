@@ -44,8 +44,7 @@ def _warmup_family(
         lr = context.lr(params.number("warmup_max_lr", 1e-3))
     if lr is None:
         params.fail(None, "has no peak rate, and there is no 'optimizer'. Pass lr.")
-    stated, steps = params.count("warmup_num_steps", 1000), context.warmup_steps()
-    warmup = max(2, stated if steps is None else steps)
+    warmup = max(2, context.warmup(params.count("warmup_num_steps", 1000)))
     if name == "WarmupCosineLR":
         first, start = 0.0, params.number("warmup_min_ratio", 0.0)
     else:

@@ -72,9 +72,7 @@ def _schedule(config: Section, lr: float, context: Context) -> Schedule:
     total = need_horizon(
         context.total_steps() or stated, "there is neither 'lr_decay_iters' nor 'train_iters'"
     )
-    warmup = config.number("warmup", 0.01, high=1) * total
-    if (keyword := context.warmup_steps()) is not None:
-        warmup = keyword
+    warmup = context.warmup(config.number("warmup", 0.01, high=1) * total)
     floor, length = ratio(config.number("min_lr", 0.0), lr), max(total - warmup, 1e-9)
     falls = {
         "linear": {"max": [floor, shape("linear", 1, 0, length)]},

@@ -9,7 +9,14 @@ from schuss.dialects._context import Context
 from schuss.dialects._hf_optim import DEFAULT_OPTIMS, adam_arguments, optim_options
 from schuss.dialects._matrices import FIXED_RATE, galore, split
 from schuss.dialects._section import Options, Section
-from schuss.dialects._transformers import UNDECAYED, completed, moonlight_muon, with_decay, with_entries
+from schuss.dialects._transformers import (
+    UNDECAYED,
+    completed,
+    lora_plus,
+    muon_by_names,
+    with_decay,
+    with_entries,
+)
 from schuss.dialects._transformers_schedules import read_run, trainers_schedule
 
 _ABSENT = {"use_apollo": "APOLLO", "use_badam": "BAdam", "use_adam_mini": "Adam-mini"}
@@ -40,9 +47,8 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
     if str(arguments.get("lr_scheduler_type")).strip().lower() == "warmup_stable_decay":
         rest = max(run.total - run.warmup, 0)
         phases = {"num_stable_steps": rest // 3, "num_decay_steps": rest - rest // 3}
-    recipe = completed(
-        rule, arguments, run, trainers_schedule(arguments, run, context, phases=phases), context
-    )
+    schedule = trainers_schedule(arguments, rule, run, context, phases=phases)
+    recipe = completed(rule, arguments, run, schedule, context)
     context.warn_of_unknown(arguments, _harmless_keys.TRANSFORMERS + _harmless_keys.LLAMA_FACTORY)
     return recipe
 
@@ -54,18 +60,12 @@ def _rule(arguments: Section, context: Context) -> Options:
     if arguments.flag("use_galore"):
         return _galore(arguments, context)
     arguments.pass_over(*(key for key in arguments.unread() if key.startswith("galore_")))
-    embedding_lr = arguments.number("loraplus_lr_embedding", 1e-6)
+    arguments.pass_over("loraplus_lr_embedding")  # Saved arguments have it even without LoRA+.
     if "loraplus_lr_ratio" in arguments:
-        faster = {
-            "any": [{"match": "*lora_B*"}, {"ndim": 1}],
-            "lr_mult": arguments.number("loraplus_lr_ratio"),
-        }
         rule = with_decay(optim_options(arguments, context), arguments, _UNDECAYED)
-        return with_entries(rule, [faster, {"match": "*lora_embedding_B*", "lr": embedding_lr}])
+        return with_entries(rule, lora_plus(arguments, "*lora_embedding_B*"))
     if arguments.flag("use_muon"):
-        return with_decay(
-            moonlight_muon(adam_arguments(arguments), ["*embed*", "*lm_head*"], context), arguments, None
-        )
+        return muon_by_names(arguments, adam_arguments(arguments), ["*embed*", "*lm_head*"], context)
     return with_decay(optim_options(arguments, context), arguments, UNDECAYED)
 
 

@@ -17,6 +17,12 @@ def galore(rule: str, inner: Options, context: Context) -> Options:
     return {"rule": rule, **adam, "fallback": adam | order}
 
 
+def moonlight_muon(adam: Options, context: Context) -> Options:
+    """Moonlight's Muon, which several codebases have copied, with its own AdamW for the other parameters."""
+    fallback = context.like(adam) | {"eps_before_correction": True}
+    return {"rule": "muon", "momentum_sum": True, "adjust_lr_fn": "match_rms_adamw", "fallback": fallback}
+
+
 def split(rule: Options, selector: Options | None, context: Context) -> list[Options]:
     """Entries that put a codebase's own choice of parameters in the place of the hidden matrices.
 

@@ -1,7 +1,7 @@
 """Megatron-DeepSpeed's --optimizer, and the flags of each choice."""
 
 from schuss.dialects._context import Context
-from schuss.dialects._matrices import FIXED_RATE, galore, split
+from schuss.dialects._matrices import FIXED_RATE, galore, moonlight_muon, split
 from schuss.dialects._section import Options, Section
 
 # The rule of each --optimizer that takes the --adam-* flags.
@@ -24,7 +24,7 @@ _GALORE = {
 }
 _SHAMPOO = ("shampoo", "dshampooadamw")
 _ABSENT = ("adopt", "muonclip", "ds.onebitlamb")
-_NAMES = (*_LIKE_ADAM, *_LIKE_SGD, "sophiag", "adafactor", "muon", *_SHAMPOO, *_GALORE, *_ABSENT)
+_NAMES = (*_LIKE_ADAM, *_LIKE_SGD, "sophiag", "adafactor", "muon", *_SHAMPOO, *_GALORE)
 
 _ADAM_FLAGS = ("--adam-beta1", "--adam-beta2", "--adam-eps")
 _SHAMPOO_FLAGS = (
@@ -52,10 +52,8 @@ _NO_DECAY = {"any": [{"match": "*.bias"}, {"ndim": 1}], "wd_mult": 0.0, "tag": "
 
 
 def rule_and_groups(flags: Section, context: Context) -> Options:
-    name = flags.choice("--optimizer", _NAMES, "adam")
+    name = flags.choice("--optimizer", _NAMES, "adam", lacking=_ABSENT)
     flags.pass_over("--cpu_torch_adam", "--schedulefree-for-each")
-    if name in _ABSENT:
-        flags.fail("--optimizer", f"is {name}, which schuss does not have. Choose another optimizer.")
     nvidias = next((flag for flag in _ONLY_IN_MEGATRON_LM if flag in flags.data), None)
     if nvidias and name == "muon":
         flags.fail("--optimizer", f"is the muon of Megatron-LM, as {nvidias} shows, which is not read.")
@@ -108,14 +106,10 @@ def _true_by_default(flag: str, flags: Section, context: Context) -> bool:
 
 
 def _muon(flags: Section, context: Context) -> Options:
-    return {
-        "rule": "muon",
+    return moonlight_muon(_adam(flags, "--muonadamw", 1e-12), context) | {
         "momentum": flags.number("--muon-momentum", 0.95),
-        "momentum_sum": True,
         "nesterov": _true_by_default("--muon-nesterov", flags, context),
         "ns_steps": flags.count("--muon-ns-steps", 6),
-        "adjust_lr_fn": "match_rms_adamw",
-        "fallback": context.like(_adam(flags, "--muonadamw", 1e-12)) | {"eps_before_correction": True},
     }
 
 

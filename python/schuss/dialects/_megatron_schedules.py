@@ -93,10 +93,8 @@ class _Run:
         return count * self._item if count else None
 
     def _warmup(self, context: Context) -> float:
-        stated, fraction = (
-            self._stated("--lr-warmup"),
-            self._flags.number("--lr-warmup-fraction", None, high=1),
-        )
+        stated = self._stated("--lr-warmup")
+        fraction = self._flags.number("--lr-warmup-fraction", None, high=1)
         if stated and fraction is not None:
             self._flags.only_one("--lr-warmup-fraction", f"--lr-warmup-{self._suffix}")
         if (steps := context.warmup_steps()) is not None:

@@ -74,8 +74,7 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
         "betas": [adam.number("beta1", 0.9), adam.number("beta2", 0.95)],
         "eps": 1e-8,
         "weight_decay": adam.number("weight_decay", 1e-8),
-        "max_grad_norm": config.number("grad_clip_norm", None if "grad_clip_norm" in config.data else 10.0)
-        or None,
+        "max_grad_norm": config.clipping("grad_clip_norm", 10.0),
         "schedule": _resumed(_CLOCK.attach(schedule), config, context),
         "fixed_fields": ["lr"],
     }
@@ -104,8 +103,7 @@ def _base_schedule(config: Section, context: Context) -> tuple[float, Schedule]:
         return context.lr(lr), _CONSTANT
     if name == "af3":  # It reads only its own copies of these keys.
         lr, warmup = af3.number("lr", lr), af3.count("warmup_steps", warmup)
-    if (steps := context.warmup_steps()) is not None:
-        warmup = steps
+    warmup = context.warmup(warmup)
     if name == "cosine_annealing":
         return context.lr(lr), _cosine(warmup, need_horizon(total, "'max_steps' is missing"), floor)
     decay = geometric(

@@ -112,6 +112,10 @@ class Section:
 
         return self._read(key, default, convert, "a number > 0")
 
+    def clipping(self, key: str, default: float) -> float | None:
+        """A threshold of clipping. Both 0 and a null turn that off, and give None."""
+        return self.number(key, None if key in self.data else default) or None
+
     def count(self, key: str | int, default: Any = _REQUIRED, low: int = 0) -> Any:
         def convert(value: object) -> int | None:
             number = as_number(value)
@@ -128,12 +132,20 @@ class Section:
     def text(self, key: str | int, default: Any = _REQUIRED) -> Any:
         return self._read(key, default, _as_text, "text")
 
-    def choice(self, key: str, names: Iterable[str], default: Any = _REQUIRED) -> Any:
-        """The one of `names` that the value spells, in any letter case."""
+    def choice(
+        self, key: str, names: Iterable[str], default: Any = _REQUIRED, *, lacking: Iterable[str] = ()
+    ) -> Any:
+        """The one of `names` that the value spells, in any letter case.
+
+        `lacking` are the further names that the config's own codebase takes.
+        """
         spellings = {name.lower(): name for name in names}
         if key not in self and default is not _REQUIRED:
             return default
         word = self._read(key, _REQUIRED, _as_text, f"one of {', '.join(spellings.values())}").strip()
+        if word.lower() in map(str.lower, lacking):
+            offered = ", ".join(spellings.values())
+            self.fail(key, f"is {word}, which schuss does not have. Choose from: {offered}.")
         if word.lower() not in spellings:
             self.fail(key, f"cannot be {_brief.repr(word)}. {suggestion(word, spellings.values())}")
         return spellings[word.lower()]

@@ -50,8 +50,7 @@ def _schedule(config: Section, training: Section, context: Context) -> Schedule:
     total = context.total_steps() or own or steps
     if "warmup_steps" in training:
         training.fail("warmup_steps", "is from before release 0.1. Move it to [lr_scheduler].")
-    stated, keyword = scheduler.count("warmup_steps", 200), context.warmup_steps()
-    warmup = min(stated if keyword is None else keyword, total)
+    warmup = min(context.warmup(scheduler.count("warmup_steps", 200)), total)
     share = scheduler.number("decay_ratio", None, high=1)
     decay = total - warmup if share is None else min(round(total * share), total - warmup)
     floor = scheduler.number(context.spelling(scheduler, "min_lr_factor", "lr_min"), 0.0)

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from schuss._recipe import rule_defaults
 from schuss.dialects import _deepspeed, _harmless_keys
 from schuss.dialects._context import Context
 from schuss.dialects._hf_optim import adam_arguments, optim_options
-from schuss.dialects._matrices import split
+from schuss.dialects._matrices import moonlight_muon, split
 from schuss.dialects._schedules import Schedule
 from schuss.dialects._section import Options, Section
-from schuss.dialects._transformers_schedules import Run, read_run, trainers_schedule
+from schuss.dialects._transformers_schedules import Run, has_own_warmup, read_run, trainers_schedule
 
 # What Trainer.get_decay_parameter_names leaves out. It compares names in lower case.
 _NORM_AND_BIAS_NAMES = [
@@ -27,7 +26,7 @@ def translate(document: Mapping[str, Any], context: Context) -> Options:
         context.warn(arguments, "learning_rate", why)
     rule = optim_options(arguments, context)
     run = read_run(arguments, context)
-    schedule = trainers_schedule(arguments, run, context)
+    schedule = trainers_schedule(arguments, rule, run, context)
     recipe = completed(with_decay(rule, arguments, UNDECAYED), arguments, run, schedule, context)
     context.warn_of_unknown(arguments, _harmless_keys.TRANSFORMERS)
     return recipe
@@ -38,9 +37,8 @@ def with_decay(rule: Options, arguments: Section, undecayed: Options | None) -> 
     decay = arguments.number("weight_decay", 0.0)
     if "weight_decay" in rule:
         return rule
-    return with_entries(rule, [undecayed | {"weight_decay": 0.0}] if undecayed else []) | {
-        "weight_decay": decay
-    }
+    spared = [undecayed | {"weight_decay": 0.0}] if undecayed else []
+    return with_entries(rule, spared) | {"weight_decay": decay}
 
 
 def with_entries(recipe: Options, entries: list[Options]) -> Options:
@@ -49,18 +47,26 @@ def with_entries(recipe: Options, entries: list[Options]) -> Options:
     return recipe | ({"groups": groups} if groups else {})
 
 
-def moonlight_muon(adam: Options, not_hidden: list[str], context: Context) -> Options:
-    """The Muon that LLaMA-Factory and axolotl have copied, with its own AdamW for the other parameters."""
-    rule = {"rule": "muon", "momentum_sum": True, "adjust_lr_fn": "match_rms_adamw"}
-    rule |= {"fallback": context.like(adam) | {"eps_before_correction": True}}
-    return with_entries(rule, split(rule, {"ndim": 2, "not": {"match": not_hidden}}, context))
+def muon_by_names(arguments: Section, adam: Options, not_hidden: list[str], context: Context) -> Options:
+    """Muon takes every matrix whose name is not among `not_hidden`, and everything decays."""
+    rule = moonlight_muon(adam, context)
+    entries = split(rule, {"ndim": 2, "not": {"match": not_hidden}}, context)
+    return with_decay(with_entries(rule, entries), arguments, None)
+
+
+def lora_plus(arguments: Section, embeddings: str) -> list[Options]:
+    """The entries of LoRA+: a higher rate for B and for vectors, and its own for the glob `embeddings`."""
+    return [
+        {"any": [{"match": "*lora_B*"}, {"ndim": 1}], "lr_mult": arguments.number("loraplus_lr_ratio")},
+        {"match": embeddings, "lr": arguments.number("loraplus_lr_embedding", 1e-6)},
+    ]
 
 
 def completed(rule: Options, arguments: Section, run: Run, schedule: Schedule, context: Context) -> Options:
     """The rule with the rate, the clipping and whatever a DeepSpeed config puts in their place."""
-    clipping = arguments.number("max_grad_norm", None if "max_grad_norm" in arguments.data else 1.0) or None
+    clipping = arguments.clipping("max_grad_norm", 1.0)
     recipe = {"rule": rule["rule"], "lr": run.lr, "max_grad_norm": clipping} | rule | {"schedule": schedule}
-    if "warmup_steps" in rule_defaults(rule["rule"]):  # Schedule-Free's own, beside the scheduler's.
+    if has_own_warmup(rule):
         recipe["warmup_steps"] = run.warmup
     is_fp16 = arguments.flag("fp16")
     if not arguments.get("deepspeed"):

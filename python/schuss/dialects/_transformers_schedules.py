@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from schuss._recipe import rule_defaults
 from schuss.dialects._context import Context
 from schuss.dialects._schedules import Clock, Schedule, need_horizon, ratio, sequence, shape
 from schuss.dialects._section import Options, Section
@@ -46,7 +47,12 @@ def read_run(arguments: Section, context: Context) -> Run:
     return Run(run.lr, run.length, warmup)
 
 
-def scheduler_options(arguments: Section) -> Section:
+def has_own_warmup(rule: Options) -> bool:
+    """Trainer hands the warm-up to Schedule-Free's AdamW and SGD as well as to the scheduler."""
+    return "warmup_steps" in rule_defaults(rule["rule"])
+
+
+def _scheduler_options(arguments: Section) -> Section:
     """Trainer also takes them as JSON in a text."""
     key = "lr_scheduler_kwargs"
     if not isinstance(text := arguments.get(key), str):
@@ -62,6 +68,7 @@ def scheduler_options(arguments: Section) -> Section:
 
 def trainers_schedule(
     arguments: Section,
+    rule: Options,
     run: Run,
     context: Context,
     key: str = "lr_scheduler_type",
@@ -69,14 +76,13 @@ def trainers_schedule(
     phases: Options | None = None,
 ) -> Schedule:
     """`phases` are defaults for the lengths of `warmup_stable_decay`."""
-    name, options = arguments.choice(key, NAMES, default), scheduler_options(arguments)
+    name, options = arguments.choice(key, NAMES, default), _scheduler_options(arguments)
     if name in _BY_LOSS:
         why = "which follows a metric. Choose constant, and attach that scheduler to the optimizer."
         arguments.fail(key, f"is {name}, {why}")
     if name.startswith("constant"):
         context.warn_of_unread(options)
-        # Trainer also hands the warm-up to Schedule-Free itself.
-        has_its_own = "schedule_free" in str(arguments.data.get("optim", arguments.data.get("optimizer")))
+        has_its_own = has_own_warmup(rule)
         warms_up = name == "constant_with_warmup" or (context.warmup_steps() is not None and not has_its_own)
         if run.warmup and not warms_up and not has_its_own:
             context.warn(arguments, key, "is constant, which has no warm-up. constant_with_warmup has.")
@@ -96,10 +102,8 @@ def _decay(name: str, options: Section, run: Run) -> Schedule:
     if name == "cosine_with_restarts":
         return _CLOCK.named("cosine", run.warmup, run.total, cycles=options.count("num_cycles", 1, low=1))
     if name == "polynomial":
-        floor, power = (
-            ratio(options.number("lr_end", 1e-7, high=run.lr), run.lr),
-            options.positive("power", 1),
-        )
+        floor = ratio(options.number("lr_end", 1e-7, high=run.lr), run.lr)
+        power = options.positive("power", 1)
         return _CLOCK.named(name, run.warmup, run.total, final_ratio=floor, exponent=power)
     return _CLOCK.named(name, run.warmup, run.total)
 
