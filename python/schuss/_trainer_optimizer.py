@@ -48,10 +48,10 @@ def build_for_trainer(
     recipe = Recipe(stated, **_unsaid(stated, args, steps))
     exemptions = {} if "weight_decay" in stated else _exemptions_from_decay(model, recipe, set(decayed))
     optimizer = build(model, recipe, **exemptions)
-    if source is None and "train_mode" in optimizer.defaults and "constant" not in args.lr_scheduler_type:
+    if source is None and "train_mode" in optimizer.defaults and args.lr_scheduler_type != "constant":
         warnings.warn(
-            "schuss runs Schedule-Free at a constant rate after 'warmup_steps', without the scheduler that "
-            "Trainer would add. Set lr_scheduler_type='constant', or give the recipe a 'schedule'.",
+            "schuss runs Schedule-Free without the scheduler that Trainer would add. Set "
+            "lr_scheduler_type='constant', or give the recipe a 'schedule'.",
             stacklevel=2,
         )
     return optimizer, "schedule" in stated or sets_its_rate(optimizer.defaults)

@@ -39,6 +39,19 @@ def test_a_script_gives_the_flags_that_bash_passes(case, tmp_path):
     assert schuss.load_recipe(tmp_path / "train.sh") == expected
 
 
+@pytest.mark.parametrize(
+    "flag",
+    [
+        """--lr_scheduler_kwargs '{"min_lr": 0.25}'""",
+        """--lr_scheduler_kwargs='{"min_lr": 0.25}'""",
+        r'''--lr_scheduler_kwargs "{\"min_lr\": 0.25}"''',
+    ],
+)
+def test_a_value_keeps_its_inner_quotes_and_spaces(flag):
+    script = f"LR=1\npython sft.py --learning_rate=$LR --max_steps 9 {flag} --lr_scheduler_type"
+    assert schuss.load_recipe(f"{script} 'cosine_with_min_lr'").lr_at(9) == 0.25
+
+
 def test_arrays_alone_are_read_in_their_order():
     assert schuss.load_recipe(HEAD + "MORE=(--lr 2)").lr_at(0) == 2
 

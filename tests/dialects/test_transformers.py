@@ -88,6 +88,13 @@ def test_optim_chooses_the_rule():
     assert option_by_name(RUN | {"optim": "lion_8bit"}, "state_dtype")["head.weight"] == "int8"
 
 
+def test_schedule_free_radam_has_no_warm_up_of_its_own_to_take_the_schedulers_place():
+    config = RUN | {"optim": "schedule_free_radam", "lr_scheduler_type": "constant"}
+    assert schuss.load_recipe(config, warmup_steps=4).lr_at(2) == 1e-3
+    with pytest.warns(UserWarning, match="has no warm-up"):
+        schuss.load_recipe(config | {"warmup_steps": 4})
+
+
 def test_a_deepspeed_config_takes_the_place_of_what_it_states(tmp_path):
     config = RUN | {"weight_decay": 0.1, "max_grad_norm": 3, "fp16": True, "warmup_steps": 4}
     engine = {"gradient_clipping": "auto", "fp16": {"enabled": "auto", "loss_scale": 8}}

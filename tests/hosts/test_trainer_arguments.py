@@ -204,6 +204,7 @@ def test_a_recipe_adds_to_optim_and_wins_over_it(trainers):
         ({"optim_target_modules": ["mlp"]}, "'optim_target_modules' has no effect"),
         ({"optim": "galore_adamw", **GALORE, "weight_decay": 0.1}, "'weight_decay' does not reach GaLore"),
         ({"optim": "schedule_free_adamw"}, "without the scheduler"),
+        ({"optim": "schedule_free_radam", "lr_scheduler_type": "constant_with_warmup"}, "without the sched"),
     ],
 )
 def test_an_argument_that_is_not_used_gets_a_warning(trainers, arguments, message):

@@ -15,6 +15,7 @@ from schuss.dialects._flags import Conditional, has_flags, read_flags
 from schuss.dialects._limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
 
 _REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)(\[[@*]\])?\}")
+_FLAG_WITH_VALUE = re.compile(r"--[\w.-]+=")
 # What lies inside these may or may not run.
 _BRANCHES = (
     *("if_statement", "elif_clause", "else_clause", "case_item", "do_group", "function_definition"),
@@ -59,6 +60,11 @@ def _seen_from(branch: Branch, words: list[_Word]) -> list[str]:
 
 def _text(node: Node | None) -> str:
     return node.text.decode(errors="replace") if node and node.text else ""
+
+
+def _unquoted(text: str) -> str:
+    """Double quotes inside single ones stay, and so do escaped ones: a value may be JSON."""
+    return re.sub(r"""'([^']*)'|\\(")|["']""", r"\1\2", text.replace("\\\n", ""))
 
 
 class _Script:
@@ -113,10 +119,14 @@ class _Script:
     def _words(self, nodes: list[Node], branch: Branch) -> list[_Word]:
         words: list[_Word] = []
         for node in nodes:
-            text = "" if node.type == "comment" else re.sub(r"[\"']|\\\n", "", _text(node))
+            text = "" if node.type == "comment" else _unquoted(_text(node))
             is_value = bool(words) and words[-1].text.startswith("--") and not text.startswith("--")
-            is_whole = text.startswith(("$(", "`")) or (is_value and not _REFERENCE.match(text))
-            for part in [text] if text and is_whole else text.split():
+            is_whole = (
+                text.startswith(("$(", "`"))
+                or (is_value and not _REFERENCE.match(text))
+                or _FLAG_WITH_VALUE.match(_text(node))
+            )
+            for part in [text] if text and is_whole else text.replace('"', "").split():
                 flag, equals, value = part.partition("=")
                 for piece in (flag, value) if equals and part.startswith("--") else (part,):
                     words += self._substituted(piece, branch)
