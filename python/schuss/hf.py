@@ -93,6 +93,12 @@ class Trainer(transformers.Trainer):
                 "With 'deepspeed', its engine clips and steps, so a recipe cannot be followed. Leave it out "
                 f"and pass its config as 'recipe', which gives ZeRO-1. Otherwise {_STOCK}."
             )
+        # accelerate would resume its sharded checkpoints without the optimizer's state.
+        if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
+            raise ValueError(
+                "schuss.hf.Trainer does not support FSDP1. Put 'version': 2 into 'fsdp_config', or "
+                "'fsdp_version: 2' into accelerate's config."
+            )
 
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
         self.state.max_steps = num_training_steps

@@ -201,10 +201,10 @@ def test_a_parser_is_imported_only_for_a_file_that_needs_it(tmp_path):
     program = """
 import sys
 sys.modules.update(hjson=None, omegaconf=None, yaml=None, tomli=None, tree_sitter=None)
-import schuss, torch
+import schuss._build
 for recipe in ({"lr": 0.5}, "recipe.json", "recipe.yaml"):
     if recipe == "recipe.yaml":
         del sys.modules["yaml"]
-    assert schuss.build(torch.nn.Linear(2, 2), recipe).param_groups[0]["lr"] == 0.5
+    assert schuss.load_recipe(recipe).lr_at(0) == 0.5
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
