@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ class _SchemeClient:
     recoverable_errors = ()
 
 
+@cache
 def import_upstream(name):
     package = name.partition(".")[0]
     if importlib.util.find_spec(package) is None:

@@ -1,13 +1,16 @@
 """What holds for configs of every dialect: how they may be saved, and what bad ones get."""
 
-import subprocess
+import importlib
 import sys
 
 import pytest
+import torch
+import yaml
 from omegaconf import OmegaConf
 from samples import SAMPLES, parsed, quietly
 
 import schuss
+from ranks import on_ranks
 
 OLMO = "optimizer: {name: adamw}\n"
 
@@ -195,16 +198,19 @@ def test_keywords_move_the_warm_up_and_the_horizon(dialect):
     assert recipe.lr_at(990) > recipe.lr_at(1001) == recipe.lr_at(2000)
 
 
+def _build_without_parsers(folder):
+    for name in [name for name in sys.modules if name.startswith("schuss") and name != "schuss._engine"]:
+        del sys.modules[name]
+    sys.modules.update(hjson=None, omegaconf=None, yaml=None, tomli=None, tree_sitter=None)
+    build = importlib.import_module("schuss").build
+    for recipe in ({"lr": 0.5}, folder / "recipe.json", folder / "recipe.yaml"):
+        if recipe == folder / "recipe.yaml":
+            sys.modules["yaml"] = yaml
+        assert build(torch.nn.Linear(2, 2), recipe).param_groups[0]["lr"] == 0.5
+
+
 def test_a_parser_is_imported_only_for_a_file_that_needs_it(tmp_path):
+    """In a forked process, which imports schuss anew but has torch already."""
     (tmp_path / "recipe.json").write_text('{"lr": 0.5}')
     (tmp_path / "recipe.yaml").write_text("lr: 0.5")
-    program = """
-import sys
-sys.modules.update(hjson=None, omegaconf=None, yaml=None, tomli=None, tree_sitter=None)
-import schuss._build
-for recipe in ({"lr": 0.5}, "recipe.json", "recipe.yaml"):
-    if recipe == "recipe.yaml":
-        del sys.modules["yaml"]
-    assert schuss.load_recipe(recipe).lr_at(0) == 0.5
-"""
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    on_ranks(1, _build_without_parsers, tmp_path)
