@@ -11,7 +11,6 @@ import torch
 import transformers
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
@@ -46,12 +45,6 @@ _REPLACED = ("create_optimizer", "get_optimizer_cls_and_kwargs", "_clip_grad_nor
 def _without_clipping(group: dict[str, Any]) -> dict[str, Any]:
     """The stock Trainer keeps its clipping out of checkpoints, so a resume takes it from the arguments."""
     return {key: value for key, value in group.items() if key not in CLIPPING}
-
-
-def _reshard(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 class _NoScheduler(LambdaLR):
@@ -138,8 +131,8 @@ class Trainer(transformers.Trainer):
             raise ValueError("'in_backward' would update before fp16=True unscales. Use bf16=True.")
         if sets_its_rate(group) and not self.__has_own_rate:
             raise ValueError(
-                f"Group {number} sets its own rate, but the others follow 'lr_scheduler_type', which would "
-                "change it too. Give the recipe a top-level 'schedule', or 'schedule: null' for none."
+                f"Group {number} schedules its own learning rate, but 'lr_scheduler_type' would scale that "
+                "too. Give the recipe a top-level 'schedule', or 'schedule: null' for none."
             )
 
     def create_scheduler(
@@ -153,8 +146,6 @@ class Trainer(transformers.Trainer):
         self.__check_optimizer_is_ours()
         if self._schuss is None:
             return super().training_step(model, *args, **keywords)
-        if self.is_fsdp_enabled and any(g.get("train_mode") is False for g in self._schuss.param_groups):
-            _reshard(model)  # or the weights gathered for an evaluation would outlive the switch back
         with nullcontext() if self.accelerator.sync_gradients else self._schuss.accumulating():
             loss = super().training_step(model, *args, **keywords)
         self.__loss = loss if self.__is_between_steps else loss + self.__loss

@@ -9,7 +9,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullOptimStateDictConfig, MixedPrecision, ShardingStrategy, StateDictType
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    MixedPrecision,
+    ShardingStrategy,
+    StateDictType,
+    fully_shard,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import schuss
@@ -161,10 +167,27 @@ def _evaluates_averages():
     assert_same_bits(*outputs)
 
 
+def _schedule_free_trains_on_after_an_evaluation():
+    """Either FSDP keeps the root's gathered weights after a forward pass without a backward pass."""
+    mesh, tokens = init_device_mesh("cpu", (dist.get_world_size(),)), torch.arange(11)
+    outputs = []
+    for model in (net(), wrapped(), fully_shard(net(), mesh=mesh)):
+        opt = optimizer(model, "adamwschedulefree")
+        for steps in (range(2), range(2, 3)):
+            train(model, opt, steps)
+            opt.eval()
+            with torch.no_grad():
+                evaluated = model(tokens)
+        outputs.append(evaluated)
+    for sharded in outputs[1:]:
+        assert_same_bits(sharded, outputs[0])
+
+
 def _steps():
     _like_one_process(CASES)
     _skips_together()
     _evaluates_averages()
+    _schedule_free_trains_on_after_an_evaluation()
 
 
 def _through_fsdp(model, opt, new_model, new, folder):

@@ -95,6 +95,7 @@ def flat_shards(params: Iterable[Tensor]) -> dict[int, FlatShard]:
 def reshard(params: Iterable[Tensor]) -> None:
     """Drops the gathered weights that FSDP keeps after a forward pass without a backward pass."""
     for handle in {_handle_of(param)[0] for param in params}:
-        if handle.uses_sharded_strategy and not handle.needs_unshard():
+        has_run = hasattr(handle.flat_param, "_full_param_padded")  # which the first forward pass makes
+        if handle.uses_sharded_strategy and has_run and not handle.needs_unshard():
             handle.reshard(free_unsharded_flat_param=True)
             handle._prefetched = False

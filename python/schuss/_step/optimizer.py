@@ -43,7 +43,7 @@ from schuss._step.modifier_checks import ModifierChecks, record_peak_rate
 from schuss._step.offload_overlap import OffloadInBackward
 from schuss._step.overlap import ReduceInBackward
 from schuss._step.usage_warnings import UsageWarnings
-from schuss._step.weights import Weights
+from schuss._step.weights import Weights, note_writes
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -387,6 +387,7 @@ class Optimizer(torch.optim.Optimizer):
             self._run(operation="train" if train else "eval", needs_grad=False)
             for group in behind:
                 group["train_mode"] = train
+            note_writes([param for group in behind for param in group["params"]])
 
     def _has_hessian(self) -> bool:
         rules = {group.get("rule", self._rule) for group in self.param_groups}

@@ -112,7 +112,7 @@ def _create_all_state(optimizer: Optimizer) -> None:
     matrix_functions.allocate(driver)
 
 
-def _note_writes(params: list[Tensor]) -> None:
+def note_writes(params: list[Tensor]) -> None:
     """Makes autograd, autocast and FSDP let go of what they have derived from the former weights."""
     torch.autograd.graph.increment_version(params)
     torch.clear_autocast_cache()
@@ -170,7 +170,7 @@ class Weights:
                 found.stand_in.unwrap(optimizer.state[param][spec.name]).copy_(found.part_of(entry))
                 optimizer._consolidated = None
             _local(param).copy_(weight)
-            _note_writes([param])
+            note_writes([param])
 
     def averaged_weight(self, optimizer: Optimizer, param: Tensor) -> Tensor:
         found = _find(optimizer, param)
@@ -202,11 +202,11 @@ class Weights:
                     if (average := found.average()) is not None:
                         local = _local(found.param)
                         local.copy_(_local(found.like_parameter(average)).view_as(local))
-                _note_writes(list(trained))
+                note_writes(list(trained))
             yield
         finally:
             with _engine.Uninterrupted():
                 self._trained = None
                 for param, weight in trained.items():
                     _local(param).copy_(weight)
-                _note_writes(list(trained))
+                note_writes(list(trained))
