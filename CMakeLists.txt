@@ -9,6 +9,11 @@ option(SCHUSS_SANITIZE "Build with the address and undefined-behaviour sanitizer
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
+if(PROJECT_IS_TOP_LEVEL)
+  # A folder's files instantiate the same templates, so together they compile in half the time.
+  option(CMAKE_UNITY_BUILD "Compile the files of a folder as one" ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -40,6 +45,16 @@ target_include_directories(schuss
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src)
 target_link_libraries(schuss PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+set_target_properties(schuss PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+if(SCHUSS_SANITIZE)
+  # The tests spend their time in the sweeps, and optimizing the rest takes longer than it saves.
+  target_compile_options(schuss PRIVATE -O0)
+endif()
 
 foreach(name IN LISTS schuss_instruction_sets)
   add_library(schuss_${name} OBJECT src/cpu/kernels.cpp)

@@ -24,7 +24,7 @@ test: test-cpp test-python test-emulated
 
 build-tests: $(VENV)/.development
 	cmake -S . -B build/sanitize -G Ninja -DSCHUSS_TESTS=ON -DSCHUSS_CUDA_TESTS=ON -DSCHUSS_SANITIZE=ON \
-	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-Og -g1'
 	cmake --build build/sanitize
 
 test-cpp: build-tests
@@ -142,11 +142,13 @@ gpu-sanitize: gpu-ready
 gpu-tune: gpu-ready
 	$(GPU_PYTHON) -m schuss bench --device cuda --suite launch --json $(GPU_RESULTS)/launch.json
 
+# clang-tidy takes one file at a time, which also shows that each compiles by itself.
 lint: build build-tests
 	clang-format --dry-run -Werror $(CXX_FILES)
-	git ls-files 'bindings/*.cpp' | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/release
-	git ls-files '*.cpp' ':!bindings' | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/sanitize \
-	  --extra-arg=-I$(CURDIR)/include
+	cmake -S . -B build/lint -G Ninja -DSCHUSS_PYTHON=ON -DSCHUSS_TESTS=ON -DSCHUSS_CUDA_TESTS=ON \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=OFF -DPython_EXECUTABLE=$(PYTHON)
+	git ls-files '*.cpp' | xargs -n 1 -P $$(nproc) clang-tidy --quiet -p build/lint \
+	  --extra-arg=-I$(CURDIR)/include --extra-arg=-I$(CURDIR)/build/sanitize/tests/cuda
 	ruff check .
 	ruff format --check .
 	mypy

@@ -16,10 +16,6 @@ class MatrixRules : public testing::Test {
   }
 };
 
-std::span<float> floats(const TensorView& tensor) {
-  return {static_cast<float*>(tensor.data), std::size_t(tensor.shape.elements())};
-}
-
 std::span<float> gradient(Trainee& t, std::size_t parameter = 0) {
   return floats(t.parameters[parameter].grad.value_or(TensorView{}));
 }

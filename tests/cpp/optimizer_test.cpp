@@ -20,8 +20,6 @@ Options with_everything(const char* rule) {
           {"schedule", Dict{{"name", "cosine"}, {"total_steps", 10}}}};
 }
 
-float* floats(const TensorView& tensor) { return static_cast<float*>(tensor.data); }
-
 TEST(Optimizer, GivesTheNumbersOfTorchAndOlmo) {
   using Values = std::array<float, 4>;
   const std::pair<Options, Values> cases[] = {

@@ -7,12 +7,17 @@
 #include <deque>
 #include <map>
 #include <random>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "schuss/optimizer.h"
 
 namespace schuss::test {
+
+inline std::span<float> floats(const TensorView& tensor) {
+  return {static_cast<float*>(tensor.data), std::size_t(tensor.shape.elements())};
+}
 
 /// Bytes by name: equal exactly if every bit is.
 using Snapshot = std::map<std::string, std::string>;

@@ -15,11 +15,12 @@ endif()
 include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR})
 include_directories(SYSTEM ${CUDA_HEADERS} ${NVRTC_HEADERS})
 add_compile_definitions(NVRTC_LIBRARY="${nvrtc}" NVRTC_BUILTINS="${nvrtc_builtins}"
-  KERNEL_CACHE="${CMAKE_CURRENT_BINARY_DIR}/kernels")
+  KERNEL_CACHE="${PROJECT_SOURCE_DIR}/build/kernels")
 
 add_subdirectory(runtime EXCLUDE_FROM_ALL)
 
 add_executable(list_sweeps list_sweeps.cpp)
+target_compile_options(list_sweeps PRIVATE -O0)
 target_link_libraries(list_sweeps PRIVATE schuss ${CMAKE_DL_LIBS})
 # The list is replaced only if it has changed, which spares building the kernels again.
 add_custom_command(OUTPUT listed BYPRODUCTS sweeps.inc
@@ -34,7 +35,7 @@ add_library(emulated_grid OBJECT grid.cpp)
 target_compile_options(emulated_grid PRIVATE -O2 -fno-sanitize=all -fcf-protection=none)
 
 add_library(emulated_driver SHARED driver.cpp cubin.cpp kernels.cpp)
-set_target_properties(emulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+set_target_properties(emulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 UNITY_BUILD OFF)
 target_compile_options(emulated_driver PRIVATE -fno-strict-aliasing)
 target_link_libraries(emulated_driver PRIVATE emulated_grid)
 add_dependencies(emulated_driver sweeps)
@@ -44,10 +45,10 @@ if(NOT TARGET GTest::gtest_main)
 endif()
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 add_executable(schuss_cuda_tests ${tests} training.cpp)
-target_compile_definitions(schuss_cuda_tests PRIVATE ${lapack_definition} DRIVER_LIBRARY="$<TARGET_FILE:emulated_driver>")
+target_compile_definitions(schuss_cuda_tests PRIVATE ${lapack_definition} DRIVER_LIBRARY="$<TARGET_FILE:emulated_driver>"
+  EXAMPLE_RULE="${PROJECT_SOURCE_DIR}/examples/cpp/signum.h")
 target_link_libraries(schuss_cuda_tests PRIVATE schuss emulated_grid GTest::gtest_main ${CMAKE_DL_LIBS})
-set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
-set_source_files_properties(libraries_test.cpp PROPERTIES
-  COMPILE_DEFINITIONS EXAMPLE_RULE="${PROJECT_SOURCE_DIR}/examples/cpp/signum.h")
+target_compile_options(schuss_cuda_tests PRIVATE -O0)
+set_source_files_properties(training.cpp PROPERTIES COMPILE_OPTIONS -Og)
 add_dependencies(schuss_cuda_tests emulated_driver)
 add_test(NAME cuda COMMAND schuss_cuda_tests)

@@ -12,7 +12,7 @@ namespace emulated {
 namespace {
 
 /// Empty ones first, between and last; less than a warp, whole tiles, a prime, and rows that end mid-tile.
-const std::vector<Shape> kShapes = {{0}, {}, {31}, {2, 256}, {9, 512}, {0, 7}, {1031}, {2, 7, 300}, {5, 0}};
+const std::vector<Shape> kOddShapes = {{0}, {}, {31}, {2, 256}, {9, 512}, {0, 7}, {1031}, {2, 7, 300}, {5, 0}};
 
 /// A rank whose neighbour holds the same values.
 struct Twins final : Collective {
@@ -42,7 +42,7 @@ class EveryCase : public Emulated, public testing::WithParamInterface<Case> {
 };
 
 TEST_P(EveryCase, StepsAndOtherOperationsMatchTheCpu) {
-  compare({kShapes}, [](Training& t) {
+  compare({kOddShapes}, [](Training& t) {
     t.train(1, 2);
     t.step({.operation = "update_hessian"});
     t.step({.operation = "eval"});
@@ -126,9 +126,9 @@ TEST_F(Kernels, MoreTensorsAndGroupsThanABlockHasThreadsMatchTheCpu) {
 TEST_F(Kernels, ANonFiniteGradientSkipsTheStepAndIsStillReported) {
   for (const float bad : {NAN, -INFINITY}) {
     const Options options = {{"metrics_every", 1}};
-    Training cpu(cases()[0], {kShapes, {kCpu}}, options);
-    Training gpu(cases()[0], {kShapes}, options);
-    Training untouched(cases()[0], {kShapes, {kCpu}}, options);
+    Training cpu(cases()[0], {kOddShapes, {kCpu}}, options);
+    Training gpu(cases()[0], {kOddShapes}, options);
+    Training untouched(cases()[0], {kOddShapes, {kCpu}}, options);
     for (Training* t : {&cpu, &gpu, &untouched}) {
       t->train(1, 1);
       t->backward(2);
@@ -141,8 +141,8 @@ TEST_F(Kernels, ANonFiniteGradientSkipsTheStepAndIsStillReported) {
 }
 
 TEST_F(Kernels, AParameterWithoutAGradientIsLeftAlone) {
-  Training cpu(cases()[0], {kShapes, {kCpu}});
-  Training gpu(cases()[0], {kShapes});
+  Training cpu(cases()[0], {kOddShapes, {kCpu}});
+  Training gpu(cases()[0], {kOddShapes});
   for (Training* t : {&cpu, &gpu}) {
     t->train(1, 1);
     t->parameters[3].grad.reset();

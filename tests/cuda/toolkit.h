@@ -14,7 +14,7 @@ inline void* load(const char* path) {
   return library;
 }
 
-/// As importing torch does. The kernels' cache stays in the build folder.
+/// As importing torch does. The kernels' cache is the one that the Python tests use too.
 inline void load_nvrtc() {
   setenv("SCHUSS_CACHE_DIR", KERNEL_CACHE, 1);
   load(NVRTC_BUILTINS);

@@ -1,6 +1,7 @@
 # The emulated driver once more, with a stand-in for the CUDA runtime, to be preloaded under torch: see ../emulate.
 add_library(emulated_runtime SHARED runtime.cpp kernels.cpp ../driver.cpp ../cubin.cpp ../grid.cpp)
-set_target_properties(emulated_runtime PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default)
+set_target_properties(emulated_runtime PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
+  UNITY_BUILD OFF)
 target_compile_options(emulated_runtime PRIVATE -O1 -fno-strict-aliasing -fcf-protection=none)
 target_include_directories(emulated_runtime PRIVATE ..)
 # The runtime's header needs one that only triton's wheel has.
