@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from schuss import _engine
 from schuss._checkpoint.formats import scale_name
+from schuss._distributed.dtensors import local_tensor
 from schuss._step.driver import Group, StandIn, dtype_name
 
 _NOTE = "This state is 8-bit. An optimizer that is not from schuss needs plain_state_dict()."
@@ -41,7 +42,7 @@ def unlocked(group: Group) -> Group:
 
 
 def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else getattr(tensor, "_local_tensor", tensor)._version
+    return None if tensor.is_inference() else local_tensor(tensor)._version
 
 
 def remember_versions(states: Iterable[Mapping[str, Any]]) -> None:

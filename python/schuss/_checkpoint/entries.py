@@ -9,8 +9,9 @@ from torch.distributed.tensor import DTensor, Shard
 
 from schuss import _engine
 from schuss._checkpoint import fsdp1
-from schuss._checkpoint.formats import MASTERS, scale_name
-from schuss._distributed.driver import ShardedStandIn, local_tensor
+from schuss._checkpoint.formats import MASTERS, decoded, scale_name
+from schuss._distributed.driver import ShardedStandIn
+from schuss._distributed.dtensors import local_tensor
 from schuss._distributed.fsdp1 import FlatShard
 from schuss._distributed.rank_plan import LocalShard, PlacedParameter
 from schuss._step.driver import Group, StandIn, owned_keys
@@ -84,16 +85,11 @@ def _cut(wholes: dict[str, Tensor], stand_in: StandIn, local_shard: LocalShard, 
                 )
             continue
         local_shard.check_whole_is_defined(name)
-        scale_key = f"{key}_scale"
+        scale_key = scale_name(key)
         scales = wholes.get(scale_key)
         if scales is not None and local_shard.column_parts > 1 and scale_key not in extents:
             # Rows are cut inside their blocks, so they are decoded while they are whole.
-            codes, whole = (
-                whole.cpu().contiguous(),
-                torch.empty(whole.shape, dtype=torch.float32, device="cpu"),
-            )
-            rule = stand_in.group.get("rule", stand_in.driver.rule)
-            _engine.convert_field(rule, key, [codes, scales.cpu().contiguous()], [whole])
+            whole = decoded(stand_in.group.get("rule", stand_in.driver.rule), key, whole, scales)
             parts[scale_key] = None
         elif scales is not None and scales.shape[:-1] == local_shard.whole[:-1]:
             parts[scale_key] = local_shard.cut(scales)

@@ -153,6 +153,5 @@ def _galore(own: dict[str, Any], param: Tensor) -> None:
     if isinstance(vectors, list):
         own.update(zip(("projector_left", "projector_right"), vectors, strict=False))
     else:
-        own["projector_left" if getattr(projector, "proj_type", None) in left else "projector_right"] = (
-            vectors
-        )
+        side = "left" if getattr(projector, "proj_type", None) in left else "right"
+        own[f"projector_{side}"] = vectors

@@ -12,7 +12,8 @@ from schuss import _engine
 
 # An int32 remainder holds the values of an int16 one.
 MASTERS = {"weight_remainder": (torch.int16, torch.int8, torch.int32), "master_weight": (torch.float32,)}
-FP32_REMAINDER = "weight_remainder_fp32"  # and so does this, for FSDP1, which gathers state of one dtype only
+# An int16 remainder's values as float32, for FSDP1, which gathers state of one dtype only.
+FP32_REMAINDER = "weight_remainder_fp32"
 
 _BNB_NESTED = "__bnb_optimizer_quant_state__"
 _BNB_BLOCKS = (256, 2048)  # since release 0.44, and before
@@ -50,6 +51,15 @@ def write_field(rule: str, name: str, source: Sequence[Tensor], target: Sequence
         source = [source[0].float()]
     with _written_on_cpu(target) as stand_ins:
         _engine.convert_field(rule, name, list(map(_on_cpu, source)), stand_ins)
+
+
+def decoded(
+    rule: str, name: str, codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The values of an 8-bit field, on the CPU."""
+    values = torch.empty(codes.shape, dtype=dtype, device="cpu")
+    write_field(rule, name, [codes, scales], [values])
+    return values
 
 
 def write_master(weight: Tensor, source: Tensor, target: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from schuss._checkpoint.formats import FP32_REMAINDER, MASTERS, scale_name, write_field
+from schuss._checkpoint.formats import FP32_REMAINDER, MASTERS, decoded, scale_name
 
 if TYPE_CHECKING:
     from schuss._distributed.fsdp1 import FlatShard
@@ -45,9 +45,8 @@ def own_piece(stand_in: StandIn, shard: FlatShard, wholes: Mapping[str, Tensor])
         if key not in per_element or whole.shape != shard.unflattened:
             continue
         if scale_name(key) in wholes:
-            codes, whole = whole, torch.empty(whole.shape, dtype=torch.float32, device="cpu")
             rule = stand_in.group.get("rule", stand_in.driver.rule)
-            write_field(rule, key, [codes, wholes[scale_name(key)]], [whole])
+            whole = decoded(rule, key, whole, wholes[scale_name(key)])
             pieces[scale_name(key)] = None
         pieces[key] = shard.cut(whole)
     return pieces

@@ -33,10 +33,8 @@ def prepare(optimizer: Optimizer, state_dict: dict[str, Any], names: Sequence[st
     live = optimizer.param_groups
     try:
         commit = optimizer._recipe_groups.as_saved(optimizer, state_dict)
-        groups, registered = (
-            optimizer.param_groups,
-            optimizer._recipe_groups.registered(optimizer.param_groups),
-        )
+        groups = optimizer.param_groups
+        registered = optimizer._recipe_groups.registered(groups)
         install = _checked(optimizer, state_dict, None if commit else names, registered)
     finally:
         optimizer.param_groups = live

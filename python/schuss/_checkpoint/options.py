@@ -17,6 +17,8 @@ CLIPPING = ("max_grad_norm", "max_grad_norm_ratio", "max_grad_value")
 SHARDING = ("shard", "reduce_grads")
 STORAGE = ("master", "state_dtype", "offload")
 SCHEDULES = ("schedule", "weight_decay_schedule", "clip_schedule", "momentum_schedule", "beta2_schedule")
+# What torch's schedulers add to a group.
+SCHEDULER_KEYS = frozenset(("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"))
 
 # These describe the run that loads, not the one that saved.
 _ALWAYS_LIVE = (

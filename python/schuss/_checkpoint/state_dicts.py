@@ -1,4 +1,7 @@
-"""Loads a state dict. torch's loader would round the state to the parameter's dtype and check no shape."""
+"""What a state dict holds beyond torch's, and how one is loaded.
+
+torch's loader would round the state to the parameter's dtype and check no shape.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -7,14 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from schuss import _engine
-from schuss._checkpoint import codes, foreign, options, packages, takeover
+from schuss._checkpoint import codes, foreign, options, other_rules, packages, takeover
 from schuss._checkpoint import state as _state
+from schuss._distributed.dtensors import is_dtensor
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StandIn, State, StepDriver
 from schuss._step.matrix_functions import SavedStateCheck
 
-# Format 2 adds checksums and whole objects to save_checkpoint's folders, and the note beside 8-bit codes.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 2  # tests/released has files of each format
 _SKIPS = "skipped_steps"
 
 
@@ -77,7 +80,7 @@ def loader(
     if "format_version" in saved:
         saved = foreign.without_torch_names(saved)
     saved = packages.from_packages(saved, live, rule)
-    saved, notes = takeover.without_other_rules(foreign.translate(saved, live, rule), live, rule)
+    saved, notes = other_rules.without_other_rules(foreign.translate(saved, live, rule), live, rule)
     saved_groups = saved["param_groups"]
     groups = [options.merge(old, new, rule) for old, new in zip(live, saved_groups, strict=True)]
     options.check(groups, rule)
@@ -150,7 +153,7 @@ def whole(entries: Mapping[str, Any]) -> dict[str, Any]:
     """A copy on the CPU of one parameter's state, from all the ranks that hold a part of it."""
     copied = dict(entries)
     for key in sorted((key for key, entry in entries.items() if isinstance(entry, Tensor)), key=str):
-        if _is_dtensor(entries[key]):
+        if is_dtensor(entries[key]):
             from schuss._checkpoint.entries import gathered
 
             copied[key] = gathered(entries[key])
@@ -169,16 +172,11 @@ def with_tensor_order(saved: dict[str, Any], live: list[Group], rule: str) -> di
 
 def in_tensor_order(entries: dict[str, Any], param: Any, group: Group, rule: str) -> dict[str, Any]:
     """A parameter's live state as it is saved. The two differ only under `_StridedShard`."""
-    if not _is_dtensor(param) or not any(hasattr(cut, "split_factor") for cut in param.placements):
+    if not is_dtensor(param) or not any(hasattr(cut, "split_factor") for cut in param.placements):
         return entries
     from schuss._checkpoint.entries import reorder_lines, shard_of
 
     return reorder_lines(entries, shard_of(param), group, rule, to_rank_order=False)
-
-
-def _is_dtensor(entry: object) -> bool:
-    """Without importing it."""
-    return hasattr(entry, "device_mesh")
 
 
 def _keep_reusable(state: State, sources: Mapping[Tensor, Mapping[str, Any]]) -> None:
@@ -204,7 +202,7 @@ def _check_version(saved: Mapping[str, Any]) -> None:
 
 
 def _own_part(stand_in: StandIn, entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    if stand_in.shard is None and not any(map(_is_dtensor, entries.values())):
+    if stand_in.shard is None and not any(map(is_dtensor, entries.values())):
         return entries
     from schuss._checkpoint.entries import own_part
 

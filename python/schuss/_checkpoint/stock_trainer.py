@@ -9,6 +9,7 @@ from torch import Tensor
 
 from schuss import _engine
 from schuss._checkpoint import codes, formats
+from schuss._checkpoint.match_parameters import WHOLE_RUN
 from schuss._step.driver import Group
 
 StockGroups = Sequence[Sequence[tuple[str, Tensor]]]
@@ -40,7 +41,7 @@ def in_stock_form(
     if any(len(origin) > 1 for origin in origins) or any(_engine.is_matrix_rule(g, g["rule"]) for g in live):
         return None
     first = saved["param_groups"][0]
-    whole_run = {key: first[key] for key in ("progress", "format_version") if key in first}
+    whole_run = {key: first[key] for key in WHOLE_RUN if key in first}
     state: dict[Any, Any] = {}
     groups = []
     for (number,), named in zip(origins, stock, strict=True):
@@ -64,8 +65,8 @@ def _decoded(entries: Mapping[str, Any], rule: str) -> dict[str, Any]:
     """Every 8-bit code stands for a bf16 number, which is encoded again without rounding."""
     decoded = dict(entries)
     for key in codes.coded_keys(entries):
-        decoded[key] = torch.empty(entries[key].shape, dtype=torch.bfloat16, device="cpu")
-        formats.write_field(rule, key, [entries[key], decoded.pop(formats.scale_name(key))], [decoded[key]])
+        scales = decoded.pop(formats.scale_name(key))
+        decoded[key] = formats.decoded(rule, key, entries[key], scales, torch.bfloat16)
     return decoded
 
 

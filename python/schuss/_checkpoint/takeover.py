@@ -1,84 +1,13 @@
-"""Takes over a run that another optimizer began: one with another rule, or with a torch scheduler."""
+"""Finds the position and the peak rate of a built-in schedule, also in a run that had a torch scheduler."""
 
-import collections
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from schuss import _engine
 from schuss._checkpoint import options as _options
-from schuss._checkpoint.formats import is_bitsandbytes, scale_name
-from schuss._checkpoint.match_parameters import WHOLE_RUN
-from schuss._checkpoint.state import OPTIONAL, Load
+from schuss._checkpoint.state import Load
 from schuss._step.driver import Group
-
-_SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
-
-
-def _options_of(rule: str) -> frozenset[str]:
-    return frozenset(_engine.rule_defaults(rule).keys() - _engine.engine_defaults().keys())
-
-
-@functools.cache
-def _rules_by_option() -> collections.Counter[str]:
-    return collections.Counter(key for keys in set(map(_options_of, _engine.rule_names())) for key in keys)
-
-
-def without_other_rules(
-    saved: dict[str, Any], live: list[Group], rule: str
-) -> tuple[dict[str, Any], list[str]]:
-    """The state dict less the options of any group that another rule saved, and less the state that only
-    that rule has a use for. The second result is a warning of that."""
-    state, groups, warnings = dict(saved["state"]), [], []
-    for number, (group, target) in enumerate(zip(saved["param_groups"], live, strict=True)):
-        own = target.get("rule", rule)
-        if not _is_of_another_rule(group, target, own, state):
-            groups.append(group)
-            continue
-        groups.append({key: group[key] for key in ("params", "step", *WHOLE_RUN) if key in group})
-        for key, param in zip(group["params"], target["params"], strict=True):
-            if state.get(key):
-                unused = _unused(state[key], param, target, own)
-                state[key] = {name: entry for name, entry in state[key].items() if name not in unused}
-        warnings.append(
-            f"Group {number} of the state dict was saved by another rule than '{own}'. It keeps its live "
-            f"options, and takes only the state that '{own}' has under the same names."
-        )
-    return {**saved, "state": state, "param_groups": groups}, warnings[:1]
-
-
-def _is_of_another_rule(saved: Group, live: Group, rule: str, state: Mapping[Any, Any]) -> bool:
-    """Few optimizers save their name. Two classes of one rule may differ in an option such as 'eps', so it
-    takes an option that only another rule has, or a foreign option beside foreign state."""
-    own, rules = _options_of(rule), _rules_by_option()
-    name = saved.get("rule")
-    if isinstance(name, str) and name.lower() not in _engine.rule_names(with_users=True):
-        raise ValueError(
-            f"the state dict was saved under the rule {name!r}, which is not registered. A checkpoint holds "
-            "a rule's name and not its code, so import the module that defines it before loading."
-        )
-    if isinstance(name, str) and _engine.rule_traits(name).base != _engine.rule_traits(rule).base:
-        return True
-    foreign = {key for key in saved if rules[key] and key not in own and key not in live} - {*_SCHEDULER_KEYS}
-    if "t_alpha" in saved and saved.get("alpha") == 0:  # bitsandbytes' Adam has AdEMAMix's keys too
-        foreign -= {"alpha", "t_alpha", "t_beta3"}
-    if not foreign or any(rules[key] == 1 for key in own & saved.keys()):
-        return False
-    pairs = zip(saved["params"], live["params"], strict=True)
-    return any(rules[key] == 1 for key in foreign) or any(
-        _unused(state[key], param, live, rule) for key, param in pairs if state.get(key)
-    )
-
-
-def _unused(entries: Mapping[str, Any], param: Tensor, group: Group, rule: str) -> set[str]:
-    if is_bitsandbytes(entries):
-        return set()
-    names = [spec.name for spec in _engine.state_specs(group, rule, "float32", param.shape)]
-    known = {"step", *OPTIONAL, *names, *map(scale_name, names)}
-    return {key for key, entry in entries.items() if key not in known and isinstance(entry, Tensor)}
 
 
 def stage_of(groups: Sequence[Group]) -> Any:
@@ -153,7 +82,7 @@ def restore_peak(group: Group, live: Group, saved: Group, clock: Clock, rule: st
         if "lr" not in live.get("fixed_fields", ()):
             group["lr"] = _options.peak_rate(group)
         group |= {key: live[key] for key in _options.cycled(saved) if key in live}
-        for key in set(_SCHEDULER_KEYS) - live.keys():
+        for key in _options.SCHEDULER_KEYS - live.keys():
             group.pop(key, None)
         return []
     rate, peak = _options.as_data(group["lr"]), _options.as_data(live["lr"])

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from schuss._checkpoint.state import MODIFIER_STATE, OPTIONAL
+from schuss._distributed.dtensors import local_tensor
 
 
 class _HandedOut(NamedTuple):
@@ -22,17 +23,13 @@ class _HandedOut(NamedTuple):
 _HANDED_OUT = WeakIdKeyDictionary()  # by tensor
 
 
-def _values(entry: Tensor) -> Tensor:
-    return getattr(entry, "_local_tensor", entry)
-
-
 def remember(state: Mapping[Any, Mapping[str, Any]]) -> None:
     for entries in state.values():
         step = float(entries.get("step", 0))
         for entry in entries.values():
             # Nothing is read into an empty shard, and an inference tensor counts no writes.
-            if isinstance(entry, Tensor) and _values(entry).numel() and not entry.is_inference():
-                _HANDED_OUT[entry] = _HandedOut(_values(entry)._version, step)
+            if isinstance(entry, Tensor) and local_tensor(entry).numel() and not entry.is_inference():
+                _HANDED_OUT[entry] = _HandedOut(local_tensor(entry)._version, step)
 
 
 def without_unloaded(saved: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +46,7 @@ def _loaded(entries: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     unloaded = {
         key: record
         for key, record in records.items()
-        if record and record.version == _values(entries[key])._version
+        if record and record.version == local_tensor(entries[key])._version
     }
     if not unloaded or "step" not in entries:
         return entries

@@ -1,1 +1,2 @@
-"""Many ranks. Only `ties`, `owners` and `collectives` are always imported: DTensor takes long to load."""
+"""Many ranks. DTensor takes long to import, so a run in one process imports only `collectives`, `dtensors`,
+`owners` and `process_groups`, which do without it."""

@@ -30,7 +30,7 @@ class Axis:
         self._carries = dist.BackendConfig(dist.get_backend_config(group)).get_device_backend_map()
 
     def carrier(self, tensor: Tensor) -> Tensor:
-        """The tensor on a device that the group can send from: NCCL has no way for one on the CPU."""
+        """The tensor on a device that the group can send from. NCCL takes a CPU's to the current GPU."""
         return tensor if tensor.device.type in self._carries else tensor.to(next(iter(self._carries)))
 
     def gathered(self, own: Tensor) -> Tensor:
@@ -85,11 +85,8 @@ class Replicas:
 
 
 def on_any_rank(holds: Tensor | bool, group: "dist.ProcessGroup | None" = None) -> bool:
-    return bool(
-        largest(
-            torch.as_tensor(holds, device="cpu").reshape(1).float(), [Axis(group)] if is_distributed() else []
-        )
-    )
+    own = torch.as_tensor(holds, device="cpu").reshape(1).float()
+    return bool(largest(own, [Axis(group)] if is_distributed() else []))
 
 
 def first_problem(own: str | None, axes: Iterable[Axis]) -> str | None:
@@ -128,7 +125,7 @@ def all_ranks_arrive(seconds: float) -> bool:
     return True
 
 
-def _plain(loss: Tensor) -> Tensor:
+def _whole(loss: Tensor) -> Tensor:
     return loss.full_tensor() if hasattr(loss, "full_tensor") else loss
 
 
@@ -136,13 +133,13 @@ def mean_loss(loss: Tensor) -> Tensor:
     """The mean over all ranks. Each judging its own loss, they would skip different steps."""
     if not is_distributed() or loss.numel() != 1:
         return loss
-    return Axis().gathered(_plain(loss).reshape(1).double()).mean()
+    return Axis().gathered(_whole(loss).reshape(1).double()).mean()
 
 
 def any_nonfinite(loss: Tensor | float, group: "dist.ProcessGroup | None" = None) -> bool:
     """Whether any rank's loss holds a NaN or an infinity. All of `group` call it, and get one answer."""
     values = (
-        _plain(loss.detach())
+        _whole(loss.detach())
         if isinstance(loss, Tensor)
         else torch.tensor(loss, dtype=torch.float64, device="cpu")
     )

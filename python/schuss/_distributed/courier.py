@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from schuss._distributed.rank_plan import LocalShard
 
 Point = tuple[int, ...]  # a rank's coordinates in the mesh
-Lots = list[list[Tensor]]  # for each rank along an axis
+Lots = list[list[Tensor]]  # for each rank along an axis, the tensors that go to it or come from it
 
 
 class _Route:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from schuss import _engine
 from schuss._distributed import agreement, buckets
 from schuss._distributed.collectives import largest
+from schuss._distributed.dtensors import local_tensor
 from schuss._distributed.owners import owned_state
 from schuss._distributed.rank_plan import LocalShard, PlacedParameter, RankPlan
 from schuss._distributed.reduction import Means, by_sharers, cut_first, mean_gradients
@@ -19,10 +20,6 @@ from schuss._step.driver import Group, Placement, Shard, StandIn, StepDriver, ch
 
 if TYPE_CHECKING:
     from schuss._step.optimizer import Optimizer
-
-
-def local_tensor(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def _fields(local_shard: LocalShard) -> Shard:

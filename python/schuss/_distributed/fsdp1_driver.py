@@ -69,9 +69,8 @@ class Fsdp1Driver(ShardedDriver):
             return super().with_owned(param, entries)
         holders = [(rank, piece) for rank, piece in enumerate(shard.pieces) if piece.stop > piece.start]
         # A rank with an empty piece gets no gradient, so unless the step has sums its count falls behind.
-        whole: dict[str, Any] = axis.exchange({key: _outline(entry) for key, entry in entries.items()})[
-            holders[0][0]
-        ]
+        outlines = axis.exchange({key: _outline(entry) for key, entry in entries.items()})
+        whole: dict[str, Any] = outlines[holders[0][0]]
         for key in [key for key, entry in whole.items() if _is_piece(entry)]:
             values = torch.empty(shard.whole, dtype=whole[key].dtype, device="cpu")
             for rank, piece in holders:

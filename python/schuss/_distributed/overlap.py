@@ -42,7 +42,7 @@ def bucket_bytes(elements: int) -> int:
 
 
 def buckets_in_flight(frees: bool) -> int:
-    """Backward stops while there is no room, so memory that need not be saved buys slack."""
+    """Backward waits while this many are under way, so a run that keeps its gradients anyway has more."""
     return 2 if frees else 4
 
 

@@ -41,12 +41,12 @@ def assign(matrices: Iterable[Matrix], earlier: dict[Tensor, Ownership]) -> dict
 
     Groups that were added later come later, so that a resumed run finds the owners that it had.
     """
-    deeds: dict[Tensor, Ownership] = {}
+    assigned: dict[Tensor, Ownership] = {}
     loads: dict[Team, list[float]] = {}
 
     def owner_of(matrix: Matrix) -> int | None:
-        deed = earlier.get(matrix.param)
-        return deed.owner if deed and deed.matrix.team == matrix.team else None
+        before = earlier.get(matrix.param)
+        return before.owner if before and before.matrix.team == matrix.team else None
 
     def order(matrix: Matrix) -> tuple[bool, bool, int, float]:
         return owner_of(matrix) is None, not matrix.param.requires_grad, matrix.turn, -matrix.work
@@ -56,8 +56,8 @@ def assign(matrices: Iterable[Matrix], earlier: dict[Tensor, Ownership]) -> dict
         owner = owner_of(matrix)
         owner = load.index(min(load)) if owner is None else owner
         load[owner] += matrix.work * matrix.param.requires_grad or 1
-        deeds[matrix.param] = Ownership(matrix, owner)
-    return deeds
+        assigned[matrix.param] = Ownership(matrix, owner)
+    return assigned
 
 
 def averaged_by(wrapper: nn.parallel.DistributedDataParallel) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from schuss import _engine
 from schuss._distributed.collectives import is_distributed, is_process_group
+from schuss._distributed.dtensors import is_dtensor
 from schuss._distributed.owners import Ownership, averaged_by, owned_state
 from schuss._step import fsdp1_checks
 from schuss._step.driver import Group
@@ -21,24 +22,21 @@ if TYPE_CHECKING:
 
     from schuss._distributed.rank_plan import RankPlan
 
-_LAID_OUT = ("shard", "reduce_grads", "offload", "rule", "rank")  # GaLore is a matrix rule only with a rank
-
-
-def _is_dtensor(param: Tensor) -> bool:
-    """Without importing it."""
-    return hasattr(param, "device_mesh")
+# The options that a RankPlan depends on. GaLore is a matrix rule only with a rank.
+_PLANNED = ("shard", "reduce_grads", "offload", "rule", "rank")
 
 
 @dataclass
 class ProcessGroups:
+    """Pickled optimizers hold these fields by name, as they do those of `Ownership` and `Matrix`."""
+
     shard: dict[int | None, ProcessGroup] = field(default_factory=dict)  # by group, and the default
     norm: ProcessGroup | None = None
     tensor_parallel: ProcessGroup | None = None
     expert_parallel: ProcessGroup | None = None
-    replicas: dict[Tensor, ProcessGroup | None] = field(
-        default_factory=dict
-    )  # under DDP; None is the default
-    deeds: dict[Tensor, Ownership] = field(default_factory=dict)
+    # The group of each parameter's DDP wrapper. None is the default group.
+    replicas: dict[Tensor, ProcessGroup | None] = field(default_factory=dict)
+    deeds: dict[Tensor, Ownership] = field(default_factory=dict)  # each matrix's owner, which outlasts a plan
     first_groups: int = 0  # how many the constructor was given
     _signature: list[Any] = field(default_factory=list)
     _layout: RankPlan | None = None
@@ -68,13 +66,13 @@ class ProcessGroups:
         if not is_distributed():
             return None
         # A plan holds on to its parameters, so their ids cannot come to mean others.
-        signature = [_engine.signature(groups), *(group.get(key) for group in groups for key in _LAID_OUT)]
+        signature = [_engine.signature(groups), *(group.get(key) for group in groups for key in _PLANNED)]
         if signature != self._signature or (self._layout is not None and self._layout.is_stale()):
-            self._layout = self._lay_out(groups, rule)
+            self._layout = self._new_plan(groups, rule)
             self._signature = signature
         return self._layout
 
-    def _lay_out(self, groups: list[Group], rule: str) -> RankPlan | None:
+    def _new_plan(self, groups: list[Group], rule: str) -> RankPlan | None:
         params = [p for group in groups for p in group["params"]]
         flat_shards = {}
         if flattened := list(filter(is_flattened, params)):
@@ -82,7 +80,7 @@ class ProcessGroups:
 
             fsdp1_checks.check(groups, rule)
             flat_shards = fsdp1.flat_shards(flattened)
-        is_sharded = flat_shards or any(g.get("shard") for g in groups) or any(map(_is_dtensor, params))
+        is_sharded = flat_shards or any(g.get("shard") for g in groups) or any(map(is_dtensor, params))
         self._check_owned_state_stays(groups)
         shares = any(self.shares_work(p, group, rule) for group in groups for p in group["params"])
         if not is_sharded and self.norm is None and (not shares or any(g.get("offload") for g in groups)):
@@ -97,7 +95,7 @@ class ProcessGroups:
 
     def _check_owned_state_stays(self, groups: list[Group]) -> None:
         for number, group in enumerate(groups):
-            plain = (p for p in group["params"] if not _is_dtensor(p) and p in self.deeds)
+            plain = (p for p in group["params"] if not is_dtensor(p) and p in self.deeds)
             if not group.get("shard") and any(self.deeds[p].matrix.keeps_state for p in plain):
                 raise ValueError(
                     f"group {number} no longer has 'shard', but each of its matrices has its state on one "

@@ -16,13 +16,7 @@ from schuss import _engine
 from schuss._distributed import owners
 from schuss._distributed.collectives import Axis, Replicas
 from schuss._distributed.courier import MeshCourier
-from schuss._distributed.placements import (
-    Division,
-    check_placements,
-    dim_to_cut,
-    divide,
-    split_factor,
-)
+from schuss._distributed.placements import Division, check_placements, dim_to_cut, divide, split_factor
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, Ranks
 
@@ -143,15 +137,15 @@ class PlacedParameter:
     param: Tensor
     name: str
     group: int
-    seen: tuple[torch.dtype, torch.device]
+    seen: tuple[torch.dtype, torch.device]  # when the plan was made
     local_shard: LocalShard | None = None
     spans: Sequence[Axis] = ()  # the dimensions of its mesh
     sharers: Axis | None = None  # under ZeRO-1, the ranks that share its update
     courier: MeshCourier | None = None  # under a matrix rule
     owner: int = 0
     has_owned_state: bool = False
-    sharded_over: int = 0
-    counted: bool = True
+    sharded_over: int = 0  # a bit for each of the plan's `axes` that cuts it
+    counted: bool = True  # whether this rank adds it to the norm
 
     @property
     def is_owner(self) -> bool:
@@ -177,7 +171,14 @@ def _check_can_be_gathered(placed: PlacedParameter) -> None:
 
 
 class RankPlan:
-    """Made without a word to any other rank, and kept while the parameters stay the same."""
+    """Made without a collective, and kept while the parameters stay the same.
+
+    Attributes:
+        spans: The process groups of all its parameters' meshes.
+        axes: Those among them that cut some parameter.
+        stages: The group that `share_norm` was given.
+        everyone: `spans` and `stages`.
+    """
 
     def __init__(
         self,
@@ -188,7 +189,7 @@ class RankPlan:
     ) -> None:
         self.agreed = False
         self.flat_shards = flat_shards  # FSDP1's, by `id`
-        self._split_up: list[PlacedParameter] = []
+        self._under_zero: list[PlacedParameter] = []
         self._axes: dict[tuple[int, ...], Axis] = {}
         self._axis_of_group: dict[ProcessGroup | None, Axis] = {}
         self._meshes: dict[tuple[Axis, str], DeviceMesh] = {}
@@ -200,20 +201,19 @@ class RankPlan:
                     param, name, number, (param.dtype, param.device)
                 )
                 if isinstance(param, DTensor):
-                    self._follow(placed, param, group)
+                    self._place_dtensor(placed, param, group)
                 elif shard := flat_shards.get(id(param)):
                     placed.local_shard, placed.spans = shard, [self._axis(shard.mesh.get_group(0))]
                 elif group.get("shard"):
-                    self._split(
-                        placed, self._axis(process_groups.shard.get(number, process_groups.shard.get(None)))
-                    )
+                    sharers = process_groups.shard.get(number, process_groups.shard.get(None))
+                    self._place_under_zero(placed, self._axis(sharers))
                 elif process_groups.shares_work(param, group, rule):
                     placed.spans = [self._axis(process_groups.replicas[param])]
         self._find_owners(groups, process_groups, rule)
 
         # In an order on which ranks agree even if their parameters do not: nearest neighbours first.
         self.spans = sorted(self._axes.values(), key=lambda a: (a.ranks[-1] - a.ranks[0], a.size))
-        self.axes = [a for a in self.spans if any(m.is_cut_by(a) for m in self.parameters.values())]
+        self.axes = [a for a in self.spans if any(p.is_cut_by(a) for p in self.parameters.values())]
         for placed in self.parameters.values():
             placed.sharded_over = sum(placed.is_cut_by(axis) << bit for bit, axis in enumerate(self.axes))
         self.stages = None if process_groups.norm is None else Axis(process_groups.norm)
@@ -233,7 +233,7 @@ class RankPlan:
 
     def is_stale(self) -> bool:
         """ZeRO-1's meshes and buckets go by dtype and device."""
-        return any(placed.seen != (placed.param.dtype, placed.param.device) for placed in self._split_up)
+        return any(placed.seen != (placed.param.dtype, placed.param.device) for placed in self._under_zero)
 
     def _axis(self, group: ProcessGroup | None) -> Axis:
         if group not in self._axis_of_group:
@@ -241,7 +241,7 @@ class RankPlan:
             self._axis_of_group[group] = self._axes.setdefault(axis.ranks, axis)
         return self._axis_of_group[group]
 
-    def _follow(self, placed: PlacedParameter, param: DTensor, group: Group) -> None:
+    def _place_dtensor(self, placed: PlacedParameter, param: DTensor, group: Group) -> None:
         if group.get("shard"):
             raise ValueError(
                 f"{placed.name} is a DTensor, whose state is placed like itself. Leave 'shard' out, and "
@@ -257,7 +257,7 @@ class RankPlan:
             )
         placed.spans = [self._axis(mesh.get_group(dim)) for dim in range(mesh.ndim)]
 
-    def _split(self, placed: PlacedParameter, sharers: Axis) -> None:
+    def _place_under_zero(self, placed: PlacedParameter, sharers: Axis) -> None:
         param = placed.param
         key = (sharers, param.device.type)
         if key not in self._meshes:
@@ -266,11 +266,11 @@ class RankPlan:
         placement = Shard(dim_to_cut(param.shape, sharers.size)) if param.ndim else Replicate()
         placed.local_shard = LocalShard.of(param.shape, self._meshes[key], [placement])
         placed.spans, placed.sharers = [sharers], sharers
-        self._split_up.append(placed)
+        self._under_zero.append(placed)
 
     def _find_owners(self, groups: list[Group], process_groups: ProcessGroups, rule: str) -> None:
         is_matrix = [_engine.is_matrix_rule(group, rule) for group in groups]
-        shared = {i: m for i, m in enumerate(self.parameters.values()) if m.spans and is_matrix[m.group]}
+        shared = {i: p for i, p in enumerate(self.parameters.values()) if p.spans and is_matrix[p.group]}
         matrices = (
             owners.Matrix(
                 placed.param,
@@ -282,7 +282,7 @@ class RankPlan:
             for placed in shared.values()
         )
         process_groups.deeds = owners.assign(matrices, process_groups.deeds)
-        couriers = {spans: MeshCourier(spans) for spans in {tuple(m.spans) for m in shared.values()}}
+        couriers = {spans: MeshCourier(spans) for spans in {tuple(p.spans) for p in shared.values()}}
         for number, placed in shared.items():
             _check_can_be_gathered(placed)
             ownership = process_groups.deeds[placed.param]
@@ -291,8 +291,8 @@ class RankPlan:
             placed.courier.add(number, placed.owner, placed.local_shard)
 
     def _replicas(self) -> Replicas | None:
-        trainable = [m for m in self.parameters.values() if m.param.requires_grad]
-        axes = [axis for axis in self.spans if not all(m.is_cut_by(axis) for m in trainable)]
+        trainable = [p for p in self.parameters.values() if p.param.requires_grad]
+        axes = [axis for axis in self.spans if not all(p.is_cut_by(axis) for p in trainable)]
         return Replicas(axes) if axes else None
 
     def _count_once(self, stages: Axis, process_groups: ProcessGroups) -> None:
@@ -310,8 +310,8 @@ class RankPlan:
             copies += [tensor] if tensor and not is_slice else []
             copies += [expert] if expert and not is_expert else []
             placed.counted = not getattr(param, "shared", False) and all(axis.rank == 0 for axis in copies)
+            sharers = placed.sharers.ranks if placed.sharers else ()
             for axis, differs in ((tensor, is_slice), (expert, is_expert)):
-                sharers = placed.sharers.ranks if placed.sharers else ()
                 if differs and axis and len({*axis.ranks} & {*sharers}) > 1:
                     raise ValueError(
                         f"{placed.name} differs between the ranks over which 'shard' would split it. Give "
