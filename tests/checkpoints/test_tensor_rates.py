@@ -23,6 +23,16 @@ def test_a_load_copies_into_the_live_tensor(saved_as, device):
     assert [lr.item() for lr in rates] == [0.5, 0.25]
 
 
+def test_a_folder_holds_the_rate_on_the_cpu_and_not_on_the_first_ranks_gpu(device, tmp_path):
+    model = torch.nn.Linear(2, 2).to(device)
+    saver = schuss.AdamW(model.parameters(), lr=torch.tensor(0.5, device=device))
+    schuss.save_checkpoint(tmp_path, model, saver)
+    loader = schuss.AdamW(model.parameters())
+    schuss.load_checkpoint(tmp_path, model, loader)
+    lr = loader.param_groups[0]["lr"]
+    assert (lr.item(), lr.is_cpu) == (0.5, True)
+
+
 def test_groups_share_a_tensor_for_as_long_as_their_rates_agree(device):
     lr = torch.tensor(1.0, device=device)
     opt = two_groups(device, lr, lr)

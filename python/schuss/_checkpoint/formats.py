@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from schuss import _engine
 
@@ -21,6 +22,11 @@ _BNB_BLOCKS = (256, 2048)  # since release 0.44, and before
 
 def scale_name(name: str) -> str:
     return f"{name}_scale"
+
+
+def with_tensors_on_cpu(objects: Any) -> Any:
+    """For what one rank pickles for all. A CUDA tensor would come back on the sender's GPU everywhere."""
+    return tree_map_only(Tensor, lambda tensor: tensor if tensor.is_meta else tensor.detach().cpu(), objects)
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:

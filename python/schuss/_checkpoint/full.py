@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from schuss._checkpoint import loading, state_dicts
+from schuss._checkpoint.formats import with_tensors_on_cpu
 from schuss._distributed.collectives import Axis, on_all_or_none
 from schuss._step.driver import Group
 from schuss._step.groups import is_flattened
@@ -128,7 +129,8 @@ def _from_first_rank(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, A
         tensors = {key: entry for key, entry in entries.items() if isinstance(entry, Tensor) and entry.ndim}
         return {**entries, **{key: torch.empty_like(entry, device="meta") for key, entry in tensors.items()}}
 
-    box = [{**saved, "state": {name: outlined(entries) for name, entries in saved["state"].items()}}]
+    outlines = {name: outlined(entries) for name, entries in saved["state"].items()}
+    box = [with_tensors_on_cpu({**saved, "state": outlines})]
     dist.broadcast_object_list(box, src=0)
     received, world, plan = box[0], Axis(), _rank_plan(optimizer)
     # torch lists names in the live order. State that is listed by number is kept whole, and matched later.

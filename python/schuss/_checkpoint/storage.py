@@ -19,10 +19,11 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_any, tree_map_only
+from torch.utils._pytree import tree_any
 
 from schuss._checkpoint import folders, full, loading
 from schuss._checkpoint.entries import placed_like, room_for, with_contiguous_shards
+from schuss._checkpoint.formats import with_tensors_on_cpu
 from schuss._distributed.collectives import Axis, is_distributed, on_all_or_none
 from schuss._model import Inventory
 from schuss._step.driver import Group
@@ -61,7 +62,7 @@ def save_checkpoint(
         "state": {name: with_contiguous_shards(tensors) for name, (tensors, _) in split.items()},
         "model_objects": {name: (value,) for name, value in extra_state.items()},
         "state_objects": {name: (objects,) for name, (_, objects) in split.items() if objects},
-        "run": ({**saved, "param_groups": groups}, dict(extra or {})),
+        "run": ({**saved, "param_groups": with_tensors_on_cpu(groups)}, dict(extra or {})),
     }
     with folders.new_save(Path(folder), keep) as path:
         _quietly(save, content, path)
@@ -119,7 +120,7 @@ def _split(entries: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
         if is_tensor or tree_any(lambda leaf: isinstance(leaf, DTensor), value):
             tensors[key] = value
         else:
-            objects[key] = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), value)
+            objects[key] = with_tensors_on_cpu(value)
     return tensors, objects
 
 
