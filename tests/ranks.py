@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -21,6 +22,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import schuss
+from schuss._distributed import overlap
 from schuss._tools.demo.model import GPT
 from support import assert_same_bits
 
@@ -101,6 +103,13 @@ def on_device_ranks(device, world, function, *arguments):
     if device == "cuda" and not EMULATED:
         world = min(world, torch.cuda.device_count())
     on_ranks(world, function, *arguments, backend="nccl" if device == "cuda" else "gloo")
+
+
+def small_buckets(count=4):
+    """On a rank: cuts a small model's overlapped reduction into about so many, and makes warnings errors."""
+    overlap.SMALLEST_BUCKET_BYTES, overlap.FEWEST_BUCKETS = 64, count
+    warnings.simplefilter("error")
+    warnings.simplefilter("ignore", FutureWarning)
 
 
 def gpt(dtype=torch.float32, device="cpu"):

@@ -95,8 +95,6 @@ class Cell:
     @property
     def recipe(self):
         recipe = {"lr": 0.01, **_PROGRESS, **FAMILIES[self.family], **STORAGES[self.storage][1]}
-        if self.family == "SOAP" and "state_dtype" in recipe:  # which SOAP itself refuses
-            recipe["fallback"] = {"rule": "adamw", "state_dtype": recipe.pop("state_dtype")}
         recipe["schedule"] = None if self.family == "Schedule-Free" else _SCHEDULE
         return recipe | ({"shard": True} if self.placement == "`shard`" else {})
 

@@ -1,6 +1,5 @@
 """Small runs for the tests of saving and loading."""
 
-import io
 import warnings
 from contextlib import contextmanager
 
@@ -25,12 +24,6 @@ def train(opt, steps, scheduler=None):
         if scheduler:
             scheduler.step()
     return opt
-
-
-def through_a_file(saved):
-    file = io.BytesIO()
-    torch.save(saved, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def through_dcp(folder, model, saver, loader, partial=False):

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 import schuss
 from ranks import everything, on_ranks, run, take_steps
+from saving import WithExtraState
 from support import assert_same_bits, snapshot
 
 DATA = "__0_0.distcp"
@@ -105,18 +106,6 @@ def test_a_failed_save_leaves_only_the_saves_before_it(tmp_path):
         assert list(tmp_path.iterdir()) == [first]
 
 
-class WithExtraState(torch.nn.Linear):
-    def __init__(self, extra):
-        super().__init__(4, 4)
-        self.extra = extra
-
-    def get_extra_state(self):
-        return self.extra
-
-    def set_extra_state(self, extra):
-        self.extra = extra
-
-
 def assert_same_object(actual, expected):
     assert repr(actual) == repr(expected)
 
@@ -137,7 +126,7 @@ def test_a_modules_extra_state_comes_back_whatever_it_held_before(saved, live, t
 
 
 def test_extra_state_on_one_side_only_is_refused(tmp_path):
-    models = [WithExtraState({"seen": 3}), torch.nn.Linear(4, 4)]
+    models = [WithExtraState({"seen": 3}), torch.nn.Linear(2, 2)]
     for saver, loader in (models, models[::-1]):
         schuss.save_checkpoint(tmp_path, *trained(1, saver))
         with pytest.raises(ValueError, match=r'"_extra_state" is .*missing'):

@@ -4,7 +4,7 @@ import itertools
 import random
 import re
 import warnings
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import pytest
@@ -48,6 +48,15 @@ def sample():
     return [Cell(way, at, *pair) for (at, way), pair in zip(places, itertools.cycle(pairs))]
 
 
+def all_pairs():
+    """Each way with each family. The twelve ways give a family each placement with each storage."""
+    storages = list(STORAGES)
+    return [
+        Cell(way, PLACEMENTS[(i + j) % 4], family, storages[(i // 4 + j) % 3])
+        for (i, way), (j, family) in itertools.product(enumerate(WAYS), enumerate(FAMILIES))
+    ]
+
+
 def check(cell, folder):
     if promised()[cell.way, cell.placement] == RAISES:
         with pytest.raises(ValueError, match=r"only the first rank's part.*consolidate_state_dict"):
@@ -66,7 +75,7 @@ def check(cell, folder):
         hasattr(entry, "placements") for own in unbroken.state.values() for entry in own.values()
     )
     assert is_sharded == (cell.placement in ("`shard`", "FSDP2"))
-    if cell.storage == "int8" and cell.family != "SOAP" and rank() == 0:
+    if cell.storage == "int8" and rank() == 0:
         assert torch.uint8 in {entry.dtype for entry in expected.values()}
 
 
@@ -113,7 +122,13 @@ def test_a_sample_of_the_cells_resumes_bit_for_bit_or_raises_at_the_save(tmp_pat
     check_all(sample(), tmp_path)
 
 
+def test_the_slow_run_has_every_pair_of_values():
+    columns, rows = (WAYS, PLACEMENTS, FAMILIES, STORAGES), list(map(astuple, all_pairs()))
+    for chosen in (*itertools.combinations(range(4), 2), (1, 2, 3)):
+        found = {tuple(row[i] for i in chosen) for row in rows}
+        assert found == set(itertools.product(*(columns[i] for i in chosen)))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_cell_resumes_bit_for_bit_or_raises_at_the_save(family, tmp_path):
-    check_all([Cell(*cell) for cell in itertools.product(WAYS, PLACEMENTS, [family], STORAGES)], tmp_path)
+def test_every_cell_resumes_bit_for_bit_or_raises_at_the_save(tmp_path):
+    check_all(all_pairs(), tmp_path)

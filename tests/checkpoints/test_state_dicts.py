@@ -1,11 +1,11 @@
 import copy
-import io
 
 import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import schuss
+from saving import through_a_file
 from support import (
     assert_near,
     assert_same_bits,
@@ -30,11 +30,8 @@ def train(steps, *optimizers):
             opt.step()
 
 
-def through_a_file(opt):
-    file = io.BytesIO()
-    torch.save(opt.state_dict(), file)
-    file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
+def saved_on_cpu(opt):
+    return through_a_file(opt.state_dict(), map_location="cpu")
 
 
 def clones_of(opt):
@@ -49,7 +46,7 @@ def test_a_resumed_run_has_the_bits_of_an_uninterrupted_one(name, options, dtype
     whole = cls(random_parameters(SHAPES, device, dtype), lr=0.01, **options)
     train(5, whole)
     resumed = cls(clones_of(whole), lr=123, **options)
-    resumed.load_state_dict(through_a_file(whole))
+    resumed.load_state_dict(saved_on_cpu(whole))
     assert_same_bits(snapshot(resumed), snapshot(whole))
     train(5, whole, resumed)
     assert_same_bits(snapshot(resumed), snapshot(whole))
@@ -73,7 +70,7 @@ def test_a_run_moves_between_schuss_and_its_reference(name, options, from_torch,
     first = old(random_parameters(SHAPES, old_device), lr=0.01, **options)
     train(3, first)
     second = new([torch.nn.Parameter(p.detach().to(new_device)) for p in clones_of(first)])
-    second.load_state_dict(through_a_file(first))
+    second.load_state_dict(saved_on_cpu(first))
     train(3, first, second)
     assert_near(parameters_of(second), parameters_of(first))
 
@@ -94,7 +91,7 @@ def test_torchs_bf16_checkpoint_goes_on_in_full_precision(device):
     ours = schuss.AdamW([torch.nn.Parameter(p.detach().to(device)) for p in clones_of(theirs)])
     wide = torch.optim.AdamW(twins_of(parameters_of(theirs)))
     for opt in (ours, wide):
-        opt.load_state_dict(through_a_file(theirs))
+        opt.load_state_dict(saved_on_cpu(theirs))
     train(3, ours, wide)
     assert_near([master_of(ours, p) for p in parameters_of(ours)], parameters_of(wide))
 
@@ -103,7 +100,7 @@ def test_a_remainder_that_torch_has_cast_is_dropped_with_a_warning(device):
     ours = schuss.AdamW(random_parameters([(9,)], device, torch.bfloat16))
     train(3, ours)
     theirs = torch.optim.AdamW(clones_of(ours))
-    theirs.load_state_dict(through_a_file(ours))
+    theirs.load_state_dict(saved_on_cpu(ours))
     with pytest.warns(UserWarning, match="'weight_remainder' of parameter 0"):
         ours.load_state_dict(theirs.state_dict())
     (p,) = parameters_of(ours)
@@ -136,7 +133,7 @@ def test_an_optimizer_loads_its_own_state_in_another_order(device):
 
 def test_an_empty_state_dict_starts_the_run_again(device):
     opt = schuss.AdamW(random_parameters(SHAPES, device), schedule=WARM_UP)
-    empty = through_a_file(opt)
+    empty = saved_on_cpu(opt)
     train(3, opt)
     opt.load_state_dict(empty)
     fresh = schuss.AdamW(clones_of(opt), schedule=WARM_UP)
@@ -180,7 +177,7 @@ def test_fixed_fields_survive_a_load():
 def test_a_state_dict_that_does_not_fit_changes_nothing(spoil, message, device):
     opt = schuss.AdamW(random_parameters(SHAPES, device), schedule=WARM_UP)
     train(1, opt)
-    saved = through_a_file(opt)
+    saved = saved_on_cpu(opt)
     spoil(saved)
     train(1, opt)
     before, groups = snapshot(opt), opt.state_dict()["param_groups"]

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from runs import layer, through_a_file, through_dcp, train, warnings_of_schuss
+from runs import layer, through_dcp, train, warnings_of_schuss
 from torch.optim import lr_scheduler
 
 import schuss
+from saving import through_a_file
 from support import assert_near, assert_same_bits, parameters_of, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
@@ -107,50 +108,6 @@ def test_a_position_that_the_checkpoint_lacks_is_asked_for(name, options, schedu
     model.bias.grad = torch.ones(64)
     ours.step(tokens=1)
     assert (ours.metrics()["lr"], messages) == (pytest.approx(0.6), [])
-
-
-@pytest.mark.parametrize(
-    ("make_saver", "rule", "options", "kept"),
-    [
-        (torch.optim.AdamW, "lion", {}, {"exp_avg"}),
-        (torch.optim.AdamW, "lamb", {}, {"exp_avg", "exp_avg_sq"}),
-        (torch.optim.AdamW, "sgd", {}, set()),
-        (torch.optim.AdamW, "sgd", {"momentum": 0.9}, set()),
-        (torch.optim.RMSprop, "sgd", {}, set()),
-        (schuss.AdamW, "muon", {}, set()),
-        (schuss.Lamb, "adamw", {}, {"exp_avg", "exp_avg_sq"}),
-        (schuss.Lion, "sgd", {}, set()),
-        (schuss.Muon, "sgd", {"momentum": 0.9}, {"momentum_buffer"}),
-        (lambda params, **options: schuss.Optimizer(params, "sophiag", **options), "lion", {}, {"exp_avg"}),
-    ],
-)
-def test_another_rules_checkpoint_loads_with_a_warning_and_without_its_options(
-    make_saver, rule, options, kept
-):
-    p = layer().weight
-    saver = train(make_saver([p], lr=0.02, weight_decay=0.3), range(2))
-    ours = schuss.Optimizer([p], rule, **options)
-    before = dict(ours.param_groups[0])
-
-    with warnings_of_schuss() as messages:
-        ours.load_state_dict(saver.state_dict())
-
-    assert [f"another rule than '{rule}'" in message for message in messages] == [True]
-    assert ours.param_groups[0] == before
-    assert ours.state[p].keys() == {"step", *kept}
-    for key in kept:
-        assert_same_bits(ours.state[p][key], saver.state[p][key])
-    assert train(ours, [2]).param_groups[0]["params"][0].isfinite().all()
-
-
-def test_another_class_of_the_same_rule_brings_its_options():
-    p = layer().weight
-    saved = train(schuss.Lion([p], lr=0.02), [0]).state_dict()
-    saved["param_groups"][0]["eps"] = 1e-8  # as bitsandbytes' Lion has
-    ours = schuss.Lion([p])
-    with warnings_of_schuss() as messages:
-        ours.load_state_dict(saved)
-    assert (ours.param_groups[0]["lr"], messages) == (0.02, [])
 
 
 @pytest.mark.parametrize(

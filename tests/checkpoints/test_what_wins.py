@@ -6,10 +6,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from runs import layer, through_a_file, through_dcp, train, warnings_of_schuss
+from runs import layer, through_dcp, train, warnings_of_schuss
 from torch.optim import lr_scheduler
 
 import schuss
+from saving import through_a_file
 from support import assert_same_bits, snapshot
 
 SAVED = {"lr": 0.5, "weight_decay": 0.25, "max_grad_norm": 2.0}
@@ -127,9 +128,8 @@ def default_dtype(dtype):
 def test_torchs_default_dtype_and_device_change_nothing(rule, defaults, tmp_path):
     def resumed(model, folder):
         options = {"max_grad_norm_ratio": 1.5} | ({"rank": 4} if "galore" in rule else {})
-        narrow = rule not in ("dion", "shampoo", "soap")
         saver, loader, last = (
-            schuss.Optimizer([model.weight], rule, state_dtype=dtype if narrow else "fp32", **options)
+            schuss.Optimizer([model.weight], rule, state_dtype=dtype, **options)
             for dtype in ("fp32", "int8", "bf16")
         )
         saver.train()

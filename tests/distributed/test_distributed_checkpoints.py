@@ -1,23 +1,20 @@
 """A run goes on from a checkpoint under any sharding. Functions with an underscore run on every rank."""
 
-import io
 import os
 import signal
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
-    get_state_dict,
     set_optimizer_state_dict,
-    set_state_dict,
 )
 
 import schuss
 from ranks import everything, gpt, on_mesh, on_ranks, run, spread, take_steps
+from saving import load, save, state_only, through_a_file
 from support import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .* uninitialized")
@@ -34,27 +31,6 @@ def uninterrupted(steps, **options):
     _, opt = run("one", **options)
     take_steps(opt, range(steps))
     return everything(opt)
-
-
-def as_torch_does(model, opt, way):
-    options = StateDictOptions(flatten_optimizer_state_dict=way == "flat")
-    return dict(zip(("model", "optim"), get_state_dict(model, opt, options=options), strict=True))
-
-
-def save(way, folder, model, opt):
-    if way == "schuss":
-        schuss.save_checkpoint(folder, model, opt, {"step": 2})
-    else:
-        dcp.save(as_torch_does(model, opt, way), checkpoint_id=folder)
-
-
-def load(way, folder, model, opt):
-    if way == "schuss":
-        assert schuss.load_checkpoint(folder, model, opt) == {"step": 2}
-        return
-    content = as_torch_does(model, opt, way)
-    dcp.load(content, checkpoint_id=folder)
-    set_state_dict(model, opt, model_state_dict=content["model"], optim_state_dict=content["optim"])
 
 
 def _save_two_steps(kind, cases, folder):
@@ -137,19 +113,13 @@ def test_a_sharded_checkpoint_of_torchs_adamw_loads(tmp_path):
     on_ranks(2, _take_over_from_torch, tmp_path)
 
 
-def through_a_file(saved, **options):
-    file = io.BytesIO()
-    torch.save(saved, file)
-    return torch.load(io.BytesIO(file.getvalue()), **options)
-
-
 def _pass_whole_state(product):
     cases = (FORMATS["int8"], {"rule": "adafactor", "relative_step": False})
     for options, kind in product(cases, ("one", "zero", "fsdp")):
         (_, saver), (_, loader) = run("fsdp", **options), run(kind, **options)
         take_steps(saver, range(2))
         loader.load_state_dict(through_a_file(saver.full_state_dict()))
-        assert_same_bits(*(dict(_state_only(opt)) for opt in (loader, saver)))
+        assert_same_bits(*(state_only(everything(opt)) for opt in (loader, saver)))
 
     (model, saver), (other, loader) = run("zero"), run("fsdp")
     take_steps(saver, range(2))
@@ -157,11 +127,7 @@ def _pass_whole_state(product):
     set_optimizer_state_dict(
         other, loader, get_optimizer_state_dict(model, saver, options=whole), options=whole
     )
-    assert_same_bits(*(dict(_state_only(opt)) for opt in (loader, saver)))
-
-
-def _state_only(opt):
-    return ((key, value) for key, value in everything(opt).items() if "/" in key)
+    assert_same_bits(*(state_only(everything(opt)) for opt in (loader, saver)))
 
 
 def test_a_full_state_dict_loads_under_any_sharding(product):
@@ -172,7 +138,7 @@ def _load_the_first_ranks_file(folder):
     (_, opt), (_, loader) = run("zero"), run("zero")
     take_steps(opt, range(2))
     loader.load_state_dict(through_a_file(opt.state_dict(), weights_only=False))
-    assert_same_bits(*(dict(_state_only(each)) for each in (loader, opt)))
+    assert_same_bits(*(state_only(everything(each)) for each in (loader, opt)))
 
     if dist.get_rank() == 0:
         torch.save(opt.state_dict(), folder / "first.pt")
@@ -180,7 +146,7 @@ def _load_the_first_ranks_file(folder):
     if dist.get_rank() == 1:
         with pytest.raises(ValueError, match=r'"tokens.weight" is a shard, and not the one'):
             loader.load_state_dict(torch.load(folder / "first.pt", weights_only=False))
-    assert_same_bits(*(dict(_state_only(each)) for each in (loader, opt)))
+    assert_same_bits(*(state_only(everything(each)) for each in (loader, opt)))
 
 
 def test_a_rank_loads_its_own_shard_but_never_anothers(tmp_path):

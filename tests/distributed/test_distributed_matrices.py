@@ -8,16 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from matrix_ranks import (
-    COLUMNS,
-    MESHES,
-    ROWS,
-    RULES,
-    everywhere,
-    layers,
-    run,
-    take_exact_steps,
-)
+from matrix_ranks import COLUMNS, MESHES, ROWS, RULES, everywhere, layers, run, take_exact_steps
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -1,16 +1,13 @@
 """Checkpoints of state that one rank owns. Functions with an underscore run on every rank."""
 
-import io
-
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from matrix_ranks import SHAPES, everywhere, run
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import schuss
 from ranks import everything, on_ranks, take_steps
+from saving import load, save, state_only, through_a_file
 from support import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .* uninitialized")
@@ -23,38 +20,27 @@ SAVED = {
     "galore_adamw": {"shapes": {**SHAPES, "large": (130, 40)}, "rank": 32, "state_dtype": "int8"},
     "galore_adafactor": {},
 }
-BY_TORCH_TOO = ("normuon", "galore_adamw")
 
 
-def as_torch_does(model, opt):
-    return dict(zip(("model", "optim"), get_state_dict(model, opt), strict=True))
+def ways_of(rule):
+    return ["schuss", "torch"] if rule in ("normuon", "galore_adamw") else ["schuss"]
 
 
 def _save(kind, folder):
     for rule, options in SAVED.items():
         model, opt = run(kind, rule, **options)
         take_steps(opt, range(3))
-        schuss.save_checkpoint(folder / rule / "schuss", model, opt)
-        if rule in BY_TORCH_TOO:
-            dcp.save(as_torch_does(model, opt), checkpoint_id=folder / rule / "torch")
+        for way in ways_of(rule):
+            save(way, folder / rule / way, model, opt)
 
 
 def _resume(kinds, folder):
     for rule, options in SAVED.items():
         _, one = run("one", rule, **options)
         take_steps(one, range(5))
-        for way, kind in zip(
-            ["schuss", "torch"] if rule in BY_TORCH_TOO else ["schuss"], kinds, strict=False
-        ):
+        for way, kind in zip(ways_of(rule), kinds, strict=False):
             model, opt = run(kind, rule, **options)
-            if way == "schuss":
-                schuss.load_checkpoint(folder / rule / way, model, opt)
-            else:
-                content = as_torch_does(model, opt)
-                dcp.load(content, checkpoint_id=folder / rule / way)
-                set_state_dict(
-                    model, opt, model_state_dict=content["model"], optim_state_dict=content["optim"]
-                )
+            load(way, folder / rule / way, model, opt)
             holders = everywhere(opt)[1]
             assert rule != "soap" or holders["tall/exp_avg"] == 1
             take_steps(opt, range(3, 5))
@@ -62,15 +48,9 @@ def _resume(kinds, folder):
         assert rule != "galore_adamw" or everything(one)["large/exp_avg"].dtype == torch.uint8
 
 
-def through_a_file(saved, **options):
-    file = io.BytesIO()
-    torch.save(saved, file)
-    return torch.load(io.BytesIO(file.getvalue()), **options)
-
-
 def _pass_state_dicts(kind, rules):
     def state_of(opt):
-        return {key: value for key, value in everything(opt).items() if "/" in key}
+        return state_only(everything(opt))
 
     for rule in rules:
         options = SAVED[rule]

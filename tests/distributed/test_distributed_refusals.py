@@ -6,11 +6,7 @@ import torch.distributed as dist
 from torch.nn import Parameter
 
 import schuss
-from ranks import (
-    on_ranks,
-    run,
-    take_steps,
-)
+from ranks import on_ranks, run, take_steps
 
 
 def _disagree():

@@ -7,7 +7,6 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
-from test_distributed_checkpoints import load, save
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -18,6 +17,7 @@ from torch.nn import Parameter
 import schuss
 from conftest import needs_gpu, slow_if_emulated
 from ranks import EMULATED, everything, gpt, on_device_ranks, on_ranks, run, spread, take_steps, whole
+from saving import load, save
 from schuss._distributed import overlap
 from schuss._step import offload
 from support import assert_same_bits, parameters_of

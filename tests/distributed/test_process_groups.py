@@ -9,12 +9,7 @@ import torch.distributed as dist
 from torch.nn import Parameter
 
 import schuss
-from ranks import (
-    everything,
-    gpt,
-    on_ranks,
-    take_steps,
-)
+from ranks import everything, gpt, on_ranks, take_steps
 from support import assert_same_bits
 
 

@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import schuss
 import user_matrix_rules  # noqa: F401
 from ranks import gpt, on_ranks, spread, take_steps, whole
+from saving import load, save
 from support import assert_same_bits
 
 CASES = [("sketching", {}), ("two_sided", {"dtype": torch.bfloat16, "state_dtype": "int8"})]
@@ -64,10 +63,8 @@ def _trains_and_reshards(folder, kinds, cases=CASES):
 def _resumes_through_torch(folder):
     (model, opt), (new_model, new) = build("fsdp", "two_sided"), build("fsdp", "two_sided")
     take_steps(opt, range(3))
-    dcp.save(dict(zip("mo", get_state_dict(model, opt), strict=True)), checkpoint_id=folder)
-    room = dict(zip("mo", get_state_dict(new_model, new), strict=True))
-    dcp.load(room, checkpoint_id=folder)
-    set_state_dict(new_model, new, model_state_dict=room["m"], optim_state_dict=room["o"])
+    save("torch", folder, model, opt)
+    load("torch", folder, new_model, new)
     for each in (opt, new):
         take_steps(each, range(3, 5))
     assert_same_bits(everything(new_model, new), everything(model, opt))

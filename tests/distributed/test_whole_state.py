@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict as 
 import ranks
 import schuss
 from ranks import everything, on_ranks, take_steps
+from saving import state_only
 from support import assert_same_bits, master_of, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .* uninitialized")
@@ -36,10 +37,6 @@ OWNING = {
 }
 
 
-def state_of(found):
-    return {key: value for key, value in found.items() if "/" in key}
-
-
 def _owned_state_goes_through_torchs_full_state_dict():
     for (rule, options), (kinds, full) in zip(
         OWNING.items(),
@@ -52,7 +49,7 @@ def _owned_state_goes_through_torchs_full_state_dict():
         saved = get_state(*saver, options=full)
         assert bool(saved) == (dist.get_rank() == 0 or not full.cpu_offload)
         set_state(*loader, saved, options=full)
-        assert_same_bits(*(state_of(everywhere(opt)[0]) for _, opt in (loader, saver)))
+        assert_same_bits(*(state_only(everywhere(opt)[0]) for _, opt in (loader, saver)))
         progress = [opt.state_dict()["param_groups"][0]["progress"] for _, opt in (loader, saver)]
         assert progress[0] == progress[1]
         assert len(progress[0]["norms"]) == 3

@@ -18,6 +18,7 @@ from test_format_1 import (
 
 import own_rules
 import schuss
+from saving import WithExtraState
 
 FILES = Path(__file__).with_name("format-2")
 CHANGED = {
@@ -30,16 +31,6 @@ CHANGED = {
 }
 EXTRA_STATE = {"seen": 3, "history": [torch.ones(2), 4]}
 OWN_ENTRY = [torch.zeros(3), {"count": 1}]
-
-
-class WithExtraState(torch.nn.Linear):
-    extra = None
-
-    def get_extra_state(self):
-        return self.extra
-
-    def set_extra_state(self, extra):
-        self.extra = extra
 
 
 @pytest.mark.parametrize("name", CHANGED)
@@ -74,7 +65,7 @@ def test_a_folder_of_save_checkpoint_loads_whole():
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_extra_state_and_a_users_own_entries_load(version):
-    model = WithExtraState(2, 2)
+    model = WithExtraState()
     opt = schuss.AdamW(model.parameters())
 
     schuss.load_checkpoint(FILES.with_name(f"format-{version}") / "objects", model, opt)
