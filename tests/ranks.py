@@ -2,8 +2,10 @@
 
 import gc
 import importlib
+import io
 import multiprocessing
 import os
+import pickle
 import sys
 import tempfile
 import time
@@ -11,6 +13,7 @@ import traceback
 import warnings
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from multiprocessing.connection import wait
 from unittest import mock
 
@@ -112,6 +115,12 @@ def small_buckets(count=4):
     warnings.simplefilter("ignore", FutureWarning)
 
 
+@cache
+def mesh_of(shape, names=None, device="cpu"):
+    """Kept for as long as the rank lives, since a new mesh connects new process groups."""
+    return init_device_mesh(device, shape, mesh_dim_names=names)
+
+
 def gpt(dtype=torch.float32, device="cpu"):
     """Its vectors and matrices divide unevenly among 3 ranks, and `gain` leaves all but one rank empty."""
     model = GPT(width=40, layers=1, heads=2)
@@ -124,10 +133,10 @@ def spread(model, kind):
     world, device = dist.get_world_size() if dist.is_initialized() else 1, model.gain.device.type
     if kind in ("fsdp", "hsdp"):
         shape, names = ((world,), ("shard",)) if kind == "fsdp" else ((2, world // 2), ("replicate", "shard"))
-        fully_shard(model, mesh=init_device_mesh(device, shape, mesh_dim_names=names))
+        fully_shard(model, mesh=mesh_of(shape, names, device))
     if kind in ("tp", "fsdp+tp"):
         shape = (1, world) if kind == "tp" else (2, world // 2)
-        mesh = init_device_mesh(device, shape, mesh_dim_names=("dp", "tp"))
+        mesh = mesh_of(shape, ("dp", "tp"), device)
         parallelize_module(model.blocks[0].mlp, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
         if kind == "fsdp+tp":
             fully_shard(model, mesh=mesh["dp"])
@@ -149,7 +158,7 @@ def placed_like(values, p):
 
 
 def on_mesh(values, dim=None):
-    mesh = init_device_mesh(values.device.type, (dist.get_world_size(),))
+    mesh = mesh_of((dist.get_world_size(),), device=values.device.type)
     placement = Replicate() if dim is None else Shard(dim)
     return torch.nn.Parameter(distribute_tensor(values, mesh, [placement], src_data_rank=None))
 
@@ -174,6 +183,28 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
 
 
+class _Pickler(pickle.Pickler):
+    """torch pickles each tensor as an archive of its own, which takes longer than a step."""
+
+    def reducer_override(self, value):
+        if type(value) is not torch.Tensor:
+            return NotImplemented
+        data = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        return _tensor_of, (data.numpy(), value.dtype, value.shape)
+
+
+def _tensor_of(data, dtype, shape):
+    return torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
+
+
+def from_all_ranks(own, ranks=None):
+    """Each rank's object, with its tensors on the CPU."""
+    _Pickler(file := io.BytesIO()).dump(own)
+    everyone = [None] * dist.get_world_size(ranks)
+    dist.all_gather_object(everyone, file.getvalue(), ranks)
+    return list(map(pickle.loads, everyone))
+
+
 def everything(opt, ranks=None):
     """Whole weights and state by name, put together from what a checkpoint would be told of each part."""
     found = {}
@@ -188,8 +219,7 @@ def everything(opt, ranks=None):
         else:
             found[key] = tensor.detach().to("cpu", copy=True)
     if parts:
-        everyone = [None] * dist.get_world_size(ranks)
-        dist.all_gather_object(everyone, parts, ranks)
+        everyone = from_all_ranks(parts, ranks)
         # This rank's come last, so that replicas that differ give results that differ.
         for key, (offsets, part) in (pair for theirs in (*everyone, parts) for pair in theirs.items()):
             found[key][tuple(slice(a, a + n) for a, n in zip(offsets, part.shape, strict=True))] = part
@@ -197,6 +227,4 @@ def everything(opt, ranks=None):
 
 
 def assert_same_on_all_ranks(tensors):
-    first = [tensors]
-    dist.broadcast_object_list(first)
-    assert_same_bits(tensors, first[0])
+    assert_same_bits(tensors, from_all_ranks(tensors)[0])

@@ -6,7 +6,7 @@ Each trains for 4 steps and saves after 2. The resumed run starts from other wei
 import os
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,10 +20,10 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import schuss
+from ranks import mesh_of
 from schuss._distributed.collectives import Axis, on_all_or_none
 
 FAMILIES = {
@@ -76,11 +76,6 @@ def batch(step):
     return torch.randn(8, 64, generator=torch.Generator().manual_seed(10 * step + rank()))
 
 
-@cache
-def mesh():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
-
-
 @dataclass(frozen=True)
 class Cell:
     way: str
@@ -101,7 +96,7 @@ class Cell:
     def placed(self, seed):
         model = self.model(seed)
         if self.placement == "FSDP2":
-            fully_shard(model, mesh=mesh())
+            fully_shard(model, mesh=mesh_of((2,)))
         elif self.placement != "One process":
             model = nn.parallel.DistributedDataParallel(model)
         return model, schuss.build(model, self.recipe)
@@ -282,7 +277,7 @@ def under_lightning(cell, folder):
 
         def configure_model(self):
             if cell.placement == "FSDP2":
-                fully_shard(self.net, mesh=mesh())
+                fully_shard(self.net, mesh=mesh_of((2,)))
 
         def configure_optimizers(self):
             return schuss.build(self, cell.recipe)

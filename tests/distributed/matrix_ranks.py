@@ -7,11 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import schuss
-from ranks import everything, give_gradients
+from ranks import everything, from_all_ranks, give_gradients, mesh_of
 from support import assert_same_bits, parameters_of
 
 RULES = {
@@ -57,12 +56,6 @@ def layers(kind, shapes, dtype=torch.float32, device="cpu"):
     return nn.ParameterDict({name: nn.Parameter(tensor) for name, tensor in values.items()})
 
 
-def mesh_of(shape, known={}):  # noqa: B006 (each mesh makes process groups)
-    if shape not in known:
-        known[shape] = init_device_mesh("cpu", shape)
-    return known[shape]
-
-
 def run(kind, rule, shapes=SHAPES, dtype=torch.float32, device="cpu", **options):
     """A model, whose vector gets AdamW, and its optimizer. With the kind "one", they know no other rank."""
     model = layers(kind, {**shapes, "vector": (7,)}, dtype, device)
@@ -96,10 +89,7 @@ def take_exact_steps(opt, steps, spoilt=None):
 def everywhere(opt):
     """All weights and state, wherever they are, and the number of ranks that have each."""
     own = everything(opt)
-    everyone = [own]
-    if dist.is_initialized():
-        everyone = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, own)
+    everyone = from_all_ranks(own) if dist.is_initialized() else [own]
     found = {key: value for theirs in everyone for key, value in theirs.items()}
     assert_same_bits(own, {key: found[key] for key in own})
     return found, Counter(key for theirs in everyone for key in theirs)

@@ -13,7 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import schuss
-from ranks import assert_same_on_all_ranks, everything, give_gradients, gpt, on_ranks, spread, take_steps
+from ranks import (
+    assert_same_on_all_ranks,
+    everything,
+    from_all_ranks,
+    give_gradients,
+    gpt,
+    on_ranks,
+    spread,
+    take_steps,
+)
 from schuss._distributed.courier import MeshCourier
 from support import assert_same_bits, parameters_of
 
@@ -245,8 +254,7 @@ def _train_under_ddp():
             ):
                 torch.testing.assert_close(saved["state"], one.state_dict()["state"])
 
-        worked_on = [None] * world
-        dist.all_gather_object(worked_on, step_watched(many)[0])
+        worked_on = from_all_ranks(step_watched(many)[0])
         shared = [[(40, 40), (120, 40)], [(40, 160)], [(160, 40)]]
         assert sorted(worked_on) == (shared if rule == "muon" else [[]] * 3), worked_on
 

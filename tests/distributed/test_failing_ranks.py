@@ -21,7 +21,7 @@ from support import assert_same_bits
 
 WORLD = 3
 TIMEOUT = timedelta(seconds=2)
-STEPS_PER_SAVE = 8
+STEPS_PER_SAVE = 4
 
 
 def start(mode):

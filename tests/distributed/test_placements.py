@@ -4,7 +4,7 @@ every rank."""
 import pytest
 import torch
 import torch.distributed as dist
-from matrix_ranks import mesh_of, take_exact_steps
+from matrix_ranks import take_exact_steps
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import schuss
-from ranks import on_ranks, placed_like, take_steps, whole
+from ranks import mesh_of, on_ranks, placed_like, take_steps, whole
 from support import assert_same_bits
 
 ROWS, COLUMNS = _StridedShard(0, split_factor=2), _StridedShard(1, split_factor=2)

@@ -107,15 +107,15 @@ def _consolidated_state_is_whole_until_the_next_step(folder):
 
 
 def _accelerate_on_the_first_rank_alone_needs_consolidated_state(folder):
-    from accelerate import PartialState
-    from accelerate.checkpointing import save_accelerator_state
-
     def save():
+        from accelerate import PartialState
+        from accelerate.checkpointing import save_accelerator_state
+
+        PartialState(cpu=True)
         save_accelerator_state(folder, [], [opt], [], [], process_index=0, step=0)
 
     _, opt = ranks.run("zero")
     take_steps(opt, range(2))
-    PartialState(cpu=True)
     for prepare in (lambda: None, lambda: opt.consolidate_state_dict(to=1)):
         prepare()
         if dist.get_rank() == 0:
