@@ -57,7 +57,7 @@ def test_another_class_of_the_same_rule_brings_its_options():
 def test_a_group_that_names_its_rule_is_not_judged_by_its_other_keys():
     p = layer().weight
     saver = schuss.Optimizer([{"params": [p], "lr_decay": 0.9}], "lion", lr=0.02)  # also Adagrad's option
-    with warnings_of_schuss():
+    with pytest.warns(UserWarning, match="'lr_decay' in group 0 has no effect"):
         saved = train(saver, [0]).state_dict()
     ours = schuss.Lion([p])
     with warnings_of_schuss() as messages:
@@ -65,8 +65,12 @@ def test_a_group_that_names_its_rule_is_not_judged_by_its_other_keys():
     assert (ours.param_groups[0]["lr"], messages) == (0.02, [])
 
 
-# The second has all the state of the first, and the first no option that is its alone.
-LOOK_ALIKE = set()
+# The first has the same state as the second, and no option that only its own rule has.
+LOOK_ALIKE = {
+    *itertools.permutations(("Adam", "AdamW")),
+    *(("RAdam", other) for other in ("Adam", "AdamW", "Lamb", "StableAdamW")),
+    ("AdamWScheduleFree", "RAdamScheduleFree"),
+}
 
 
 def test_each_class_tells_the_checkpoints_of_the_others_from_its_own():

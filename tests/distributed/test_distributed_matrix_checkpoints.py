@@ -20,31 +20,28 @@ SAVED = {
     "galore_adamw": {"shapes": {**SHAPES, "large": (130, 40)}, "rank": 32, "state_dtype": "int8"},
     "galore_adafactor": {},
 }
+# A rule, the way in which it is saved, and how the 4 ranks that load it cut the matrices.
+QUICK = [("normuon", "torch", "zero"), ("soap", "schuss", "square"), ("galore_adamw", "schuss", "square")]
+FURTHER = [(rule, "schuss", "square") for rule in ("normuon", "dion", "galore_adafactor")]
+FURTHER += [("galore_adamw", "torch", "zero")]
 
 
-def ways_of(rule):
-    return ["schuss", "torch"] if rule in ("normuon", "galore_adamw") else ["schuss"]
-
-
-def _save(kind, folder):
-    for rule, options in SAVED.items():
-        model, opt = run(kind, rule, **options)
+def _save(cases, folder):
+    for rule, way, _ in cases:
+        model, opt = run("line", rule, **SAVED[rule])
         take_steps(opt, range(3))
-        for way in ways_of(rule):
-            save(way, folder / rule / way, model, opt)
+        save(way, folder / rule, model, opt)
 
 
-def _resume(kinds, folder):
-    for rule, options in SAVED.items():
-        _, one = run("one", rule, **options)
+def _resume(cases, folder):
+    for rule, way, kind in cases:
+        _, one = run("one", rule, **SAVED[rule])
         take_steps(one, range(5))
-        for way, kind in zip(ways_of(rule), kinds, strict=False):
-            model, opt = run(kind, rule, **options)
-            load(way, folder / rule / way, model, opt)
-            holders = everywhere(opt)[1]
-            assert rule != "soap" or holders["tall/exp_avg"] == 1
-            take_steps(opt, range(3, 5))
-            torch.testing.assert_close(everywhere(opt)[0], everything(one), msg=f"{rule}, {way}: {{}}".format)
+        model, opt = run(kind if dist.is_initialized() else "one", rule, **SAVED[rule])
+        load(way, folder / rule, model, opt)
+        assert rule != "soap" or everywhere(opt)[1]["tall/exp_avg"] == 1
+        take_steps(opt, range(3, 5))
+        torch.testing.assert_close(everywhere(opt)[0], everything(one), msg=f"{rule}, {way}: {{}}".format)
         assert rule != "galore_adamw" or everything(one)["large/exp_avg"].dtype == torch.uint8
 
 
@@ -101,18 +98,27 @@ def _take_saved_options(folder):
 
 
 def _on_3_ranks(folder):
-    _save("line", folder)
-    _pass_state_dicts("zero", ["normuon", "dion", "galore_adamw"])
+    _save(QUICK, folder)
+    _pass_state_dicts("zero", ["dion"])
     _miss_owned_state(folder / "damaged")
     _take_saved_options(folder / "other")
 
 
 def _on_4_ranks(folder):
-    _resume(["square", "zero"], folder)
-    _pass_state_dicts("square", ["soap"])
+    _resume(QUICK, folder)
+    _pass_state_dicts("square", ["galore_adamw"])
 
 
 def test_owned_state_saved_on_3_ranks_loads_on_4_and_on_1_or_is_refused(tmp_path):
     on_ranks(3, _on_3_ranks, tmp_path)
     on_ranks(4, _on_4_ranks, tmp_path)
-    _resume(["one", "one"], tmp_path)
+    _resume(QUICK, tmp_path)
+
+
+@pytest.mark.slow
+def test_so_does_that_of_further_rules(tmp_path):
+    on_ranks(3, _save, FURTHER, tmp_path)
+    on_ranks(4, _resume, FURTHER, tmp_path)
+    _resume(FURTHER, tmp_path)
+    on_ranks(3, _pass_state_dicts, "zero", ["normuon", "galore_adamw"])
+    on_ranks(4, _pass_state_dicts, "square", ["soap"])

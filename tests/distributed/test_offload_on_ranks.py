@@ -2,6 +2,7 @@
 
 Without a GPU, CPU parameters are treated as remote, so that they go through the same buckets."""
 
+import itertools
 import json
 
 import pytest
@@ -17,6 +18,7 @@ from torch.nn import Parameter
 import schuss
 from conftest import needs_gpu, slow_if_emulated
 from ranks import EMULATED, everything, gpt, on_device_ranks, on_ranks, run, spread, take_steps, whole
+from sampling import sampled_product
 from saving import load, save
 from schuss._distributed import overlap
 from schuss._step import offload
@@ -50,8 +52,9 @@ def assert_follows_one_process(opt, one):
     assert opt.metrics() == pytest.approx(one.metrics(), rel=1e-5, abs=1e-7)
 
 
-def _follow_one_process(device, kinds, folder):
+def _follow_one_process(device, kinds, folder, product):
     use_small_buckets()
+    resumes = list(product(kinds, ("schuss", "torch", "full")))
     for kind in kinds:
         for options in (
             {"dtype": torch.bfloat16, "state_dtype": "fp32" if "tp" in kind else "int8"},
@@ -64,26 +67,29 @@ def _follow_one_process(device, kinds, folder):
             assert_state_is_on_the_host(opt)
         for ours, theirs in zip(parameters_of(opt), parameters_of(one), strict=True):
             for read in (schuss.Optimizer.master_weight, schuss.Optimizer.averaged_weight):
-                assert read(opt, ours).device == ours.device
-                assert_same_bits(whole(read(opt, ours)), read(one, theirs))
-        _resume(device, model, opt, one, kinds[0], folder / kind)
+                found = read(opt, ours)
+                assert found.device == ours.device
+                assert_same_bits(whole(found), read(one, theirs))
+        ways = [way for saver, way in resumes if saver == kind]
+        _resume(device, model, opt, one, kinds[0], ways, folder / kind)
 
-        for options in WHOLE_TENSOR[:1] if EMULATED else WHOLE_TENSOR:
-            (_, one), (_, opt) = run("one", **options), run(kind, device=device, offload=True, **options)
-            for each in (one, opt):
-                take_steps(each, range(2))
-            assert_follows_one_process(opt, one)
+    for kind, options in product(kinds, WHOLE_TENSOR[:1] if EMULATED else WHOLE_TENSOR):
+        (_, one), (_, opt) = run("one", **options), run(kind, device=device, offload=True, **options)
+        for each in (one, opt):
+            take_steps(each, range(2))
+        assert_follows_one_process(opt, one)
 
 
-def _resume(device, model, saver, one, kind, folder):
+def _resume(device, model, saver, one, kind, ways, folder):
     for export in (schuss.Optimizer.full_state_dict, schuss.Optimizer.plain_state_dict):
         assert_same_bits(export(saver)["state"], export(one)["state"])
     take_steps(one, [2])
-    for way in ("schuss", "torch", "full"):
+    for way in ways:
         other, loader = run(kind, device=device, offload=True, **CLIPPED)
         if way == "full":
             options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
-            load("schuss", folder / "schuss", other, run_on(other))
+            save("schuss", folder / way, model, saver)
+            load("schuss", folder / way, other, run_on(other))
             saved = get_optimizer_state_dict(model, saver, options=options)
             set_optimizer_state_dict(other, loader, saved, options=options)
         else:
@@ -101,12 +107,13 @@ def run_on(model):
 
 
 def test_offloaded_shards_follow_one_process_and_resume(device, tmp_path):
-    on_device_ranks(device, 3, _follow_one_process, device, ["zero", "fsdp"], tmp_path)
+    on_device_ranks(device, 3, _follow_one_process, device, ["zero", "fsdp"], tmp_path, sampled_product)
 
 
 @pytest.mark.slow
-def test_so_do_those_on_a_mesh_of_two_dimensions_and_reduced_ones(tmp_path):
-    on_ranks(4, _follow_one_process, "cpu", ["reduce", "hsdp", "fsdp+tp"], tmp_path)
+def test_so_do_all_combinations_and_meshes_of_two_dimensions(tmp_path):
+    on_ranks(3, _follow_one_process, "cpu", ["zero", "fsdp"], tmp_path, itertools.product)
+    on_ranks(4, _follow_one_process, "cpu", ["reduce", "hsdp", "fsdp+tp"], tmp_path, itertools.product)
 
 
 def _own_matrices(device):

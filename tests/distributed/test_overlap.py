@@ -83,17 +83,15 @@ def skipping_a_block(model, opt, step):
 LOOPS = (once, under_no_sync, checkpointed(False), checkpointed(True))
 
 
-def _train_like_the_plain_form():
+def _train_like_the_plain_form(product):
     small_buckets()
     cases = [(loop, torch.float32, {}) for loop in LOOPS]
     cases += [
         (under_no_sync, torch.bfloat16, {"state_dtype": "int8"}),
         (once, torch.float32, {"rule": "muon"}),
     ]
-    for loop, dtype, options in cases:
-        expected = trained(True, loop, dtype, **options)
-        for mode in MODES:
-            assert_same_bits(trained(mode, loop, dtype, **options), expected)
+    for (loop, dtype, options), mode in product(cases, MODES):
+        assert_same_bits(trained(mode, loop, dtype, **options), trained(True, loop, dtype, **options))
 
     # Where a freed gradient goes in several parts, those are added in another order.
     for loop in (skipping_a_block, checkpointed(True, blocks=(0, 1, 0, 0))):
@@ -104,8 +102,8 @@ def _train_like_the_plain_form():
         )
 
 
-def test_a_gpt_trains_to_the_bits_of_the_plain_form():
-    on_ranks(3, _train_like_the_plain_form)
+def test_a_gpt_trains_to_the_bits_of_the_plain_form(product):
+    on_ranks(3, _train_like_the_plain_form, product)
 
 
 @contextlib.contextmanager

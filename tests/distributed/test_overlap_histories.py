@@ -81,6 +81,7 @@ def _follow_random_histories(seeds):
             assert [p.tolist() for p in params] == [twin.tolist() for twin in twins], (seed, step)
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 40), marks=pytest.mark.slow)], ids=str)
+# The first seeds draw each mode alone, and mixed modes with and without a second process group.
+@pytest.mark.parametrize("seeds", [(0, 1, 5, 6), pytest.param(range(40), marks=pytest.mark.slow)], ids=str)
 def test_ranks_with_any_gradients_in_any_order_and_any_number_of_passes_get_the_mean(seeds):
     on_ranks(4, _follow_random_histories, seeds)

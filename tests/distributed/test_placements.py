@@ -40,7 +40,7 @@ RULES = {
 }
 
 
-def run(rule, layouts=STRIDED, *, sharded, dtype=torch.float32, seed=0, **options):
+def run(rule, layouts, *, sharded, dtype=torch.float32, seed=0, **options):
     generator, model = torch.Generator().manual_seed(seed), nn.ParameterDict()
     for name, (shape, mesh, placements) in layouts.items():
         values = torch.randn(shape, generator=generator).to(dtype)
@@ -56,7 +56,8 @@ def outcome(model, opt):
 
 def _strided_shards_train_and_resume_as_one_process(folder, product):
     cases = list(product(RULES, ("own", "whole", "torch", "folder", "folder, into one process")))
-    for rule, options in RULES.items():
+    for rule, half in product(RULES, (0, 1)):
+        options = {"layouts": dict(list(STRIDED.items())[half::2]), **RULES[rule]}
         one, many = (run(rule, sharded=sharded, **options) for sharded in (False, True))
         for _, opt in (one, many):
             take_exact_steps(opt, range(3))
