@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 
 import schuss
 from ranks import on_ranks
@@ -74,6 +75,12 @@ def assert_same(ours, saved):
         assert ours == saved
 
 
+def assert_asks_for_no_more(opt, saved):
+    """torch.distributed.checkpoint fails on any key that the live state dict has and the checkpoint lacks."""
+    ours, theirs = (flatten_state_dict(each)[0] for each in (opt.state_dict(), saved))
+    assert not ours.keys() - theirs.keys()
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_state_dict_loads_whole_and_goes_on_as_it_did(name):
     saved = torch.load(FILES / f"{name}.pt", weights_only=True)
@@ -87,6 +94,7 @@ def test_a_state_dict_loads_whole_and_goes_on_as_it_did(name):
         group.update(format_version=1, weight_decay=live["weight_decay"])
     assert_same(loaded["state"], saved["optimizer"]["state"])
     assert_same(loaded["param_groups"], saved["optimizer"]["param_groups"])
+    assert_asks_for_no_more(opt, saved["optimizer"])
     if "state_dtype" in RECIPES[name]:
         assert_goes_on_with_other_noise(model, opt, saved, RECIPES[name])
     else:
@@ -102,14 +110,15 @@ def test_a_folder_of_save_checkpoint_loads_and_goes_on_as_it_did():
     assert_goes_on_with_other_noise(model, opt, saved, RECIPES["everything"])
 
 
-def continue_from_pickle(name):
-    saved = torch.load(FILES / "pickles.pt", weights_only=True)[name]
-    assert_goes_on_as_it_did(*pickle.loads(saved["pickle"]), saved)
+def _continue_from_pickles(names):
+    for version, name in names:
+        saved = torch.load(FILES.with_name(f"format-{version}") / "pickles.pt", weights_only=True)[name]
+        assert_goes_on_as_it_did(*pickle.loads(saved["pickle"]), saved)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Muon", "build", "sharded"])
-def test_a_pickled_optimizer_goes_on_as_it_did(name):
-    on_ranks(1, continue_from_pickle, name)
+def test_pickled_optimizers_of_each_format_go_on_as_they_did():
+    names = [(version, name) for version in (1, 2) for name in ("AdamW", "Muon", "build", "sharded")]
+    on_ranks(1, _continue_from_pickles, [*names, (2, "NAdam"), (2, "Prodigy")])
 
 
 def test_a_recipe_file_gives_the_groups_and_rates_that_it_did():

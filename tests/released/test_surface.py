@@ -12,11 +12,12 @@ import torch
 import typer
 
 import schuss
-from schuss import _engine, hf
+from schuss import _engine, dialects, hf
 from schuss.cli import app
 
 ROOT = Path(__file__).parents[2]
 HOSTS = ("axolotl", "olmo_core", "torchtitan")  # Their modules cannot be imported here.
+UNKNOWN = "?" * 30  # No word is near enough to be suggested in its place.
 
 
 def signature(function):
@@ -62,6 +63,60 @@ def option_lines():
         yield f"rule {rule}: " + ", ".join(f"{k}={v!r}" for k, v in _engine.rule_defaults(rule).items())
 
 
+def choices(recipe):
+    """What the error for an unknown word offers in its place, if anything."""
+    try:
+        schuss.Recipe(recipe)
+    except ValueError as error:
+        if offered := re.search(r"Choose from: (.*)\.$", str(error)):
+            return set(offered[1].split(", "))
+    return set()
+
+
+def listing(what, words):
+    assert words, what
+    return f"{what}: {', '.join(sorted(words))}"
+
+
+def recipe_lines():
+    """The keys that have no default, and the words that a key takes."""
+    every_option, stated = set(), set()
+    for rule in sorted(_engine.rule_names()):
+        options = {key for key in choices({"rule": rule, UNKNOWN: 1}) if _engine.is_option(rule, key)}
+        if further := options - {*_engine.engine_defaults(), *_engine.rule_defaults(rule)}:
+            yield listing(f"further options of {rule}", further)
+        for key in sorted(options - {"fixed_fields"}):  # whose words are the options
+            words = choices({"rule": rule, key: UNKNOWN})
+            if words and (line := listing(f"words for {key}", words)) not in stated:
+                stated.add(line)
+                yield line
+        every_option |= options
+    yield listing("recipe keys", choices({"rule": "muon", UNKNOWN: 1}) - every_option)
+    yield listing("entry keys", choices({"groups": [{UNKNOWN: 1}]}) - every_option)
+    yield listing("words for role", choices({"groups": [{"role": UNKNOWN}]}))
+    yield listing("loss_scale keys", choices({"loss_scale": {UNKNOWN: 1}}))
+    yield listing("words for loss_scale's style", choices({"loss_scale": {"style": UNKNOWN}}))
+
+
+def schedule_lines():
+    for key in ("name", "shape"):
+        for word in sorted(choices({"schedule": {key: UNKNOWN}})):
+            yield listing(f"schedule keys with {key}={word}", choices({"schedule": {key: word, UNKNOWN: 1}}))
+    for key in ("sequence", "compose", "max", "product", "sum"):
+        yield listing(f"schedule keys with {key}", choices({"schedule": {key: [1, 1], UNKNOWN: 1}}))
+
+
+def name_lines():
+    import timm.optim
+
+    import schuss.timm  # noqa: F401
+
+    yield listing("dialects", dialects._TRANSLATORS)
+    yield listing("optimizers in timm", timm.optim.list_optimizers("schuss-*"))
+    sources = "".join(file.read_text("utf-8") for file in (ROOT / "src").rglob("*.cpp"))
+    yield listing("environment variables", set(re.findall(r'"(SCHUSS_\w+|CXX)"', sources)))
+
+
 def command_lines():
     for name, command in sorted(typer.main.get_command(app).commands.items()):
         yield f"$ schuss {name} " + " ".join("|".join(p.opts) for p in command.params)
@@ -77,11 +132,8 @@ def header_lines():
 
 
 def surface():
-    return [
-        line.rstrip()
-        for lines in (python_lines, host_lines, option_lines, command_lines, header_lines)
-        for line in lines()
-    ]
+    parts = python_lines, host_lines, option_lines, recipe_lines, schedule_lines, name_lines, command_lines
+    return [line.rstrip() for lines in (*parts, header_lines) for line in lines()]
 
 
 def test_the_public_surface_is_what_was_released():
