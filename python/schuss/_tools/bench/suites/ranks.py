@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from schuss._distributed.collectives import Axis, is_distributed
+from schuss._distributed.dtensors import local_tensor
 from schuss._tools.bench import peers
 from schuss._tools.bench.harness import Peer, Race, Result, Row
 from schuss._tools.bench.meters import Step, largest_among_ranks
@@ -27,8 +28,6 @@ def _measure(
     if not is_distributed():
         yield Result("on several ranks", note="start the benchmark with torchrun")
         return
-    from schuss._distributed.driver import local_tensor
-
     optimizer, ranks = make(workload), Axis().size
     yield from Race(lambda _: optimizer.step, rivals, in_place=False)(workload)
     held = sum(local_tensor(entry).nbytes for state in optimizer.state.values() for entry in state.values())
