@@ -2,6 +2,8 @@
 
 import copy
 import math
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -196,7 +198,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(config, cause):
 @pytest.mark.parametrize("params", [{}, {"lr": 0.1, "adam_lr": 0.03, "weight_decay": 0.2, "momentum": 0.5}])
 def test_deepspeeds_muon_steps_as_it_does_in_deepspeed(params, device, monkeypatch):
     package = pytest.importorskip("deepspeed")
-    from deepspeed.runtime.zero.muon import muon_optimizer, original_muon
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):  # or their decorators would import Inductor
+        from deepspeed.runtime.zero.muon import muon_optimizer, original_muon
 
     monkeypatch.setattr(original_muon, "ns_compute_dtype", lambda method: torch.float32)
     theirs = small_model()

@@ -109,6 +109,7 @@ def _a_recipe_sees_the_shapes_of_partitioned_parameters():
 
 def _everything(folder):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()), TRITON_CACHE_DIR=str(folder))
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Its own Muon, which no test here runs, would import Inductor.
     import deepspeed
 
     # It would compile its own collectives first. Without them it uses gloo's.
