@@ -7,6 +7,7 @@ import warnings
 from typing import Any, TypeVar
 
 from schuss._distributed.collectives import is_process_group
+from schuss._distributed.dtensors import is_dtensor
 from schuss._model import Inventory, Model
 from schuss._plan import Plan, Predicates, as_recipe, plan_of
 from schuss._recipe import Recipe
@@ -67,7 +68,7 @@ def _refuse_shard_of_dtensors(planned: Plan) -> None:
     """The first step would, but by then a run has loaded its data and compiled its model."""
     for group in planned.groups:
         for name, param in zip(group.names, group.params, strict=True):
-            if group.options.get("shard") and hasattr(param, "device_mesh"):
+            if group.options.get("shard") and is_dtensor(param):
                 raise ValueError(
                     f"'{name}' is a DTensor, whose state is placed like itself, so 'shard' or a ZeRO stage "
                     "cannot apply. Pass shard=False, and use fully_shard to divide it among the ranks."

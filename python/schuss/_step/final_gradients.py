@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch.distributed as dist
 
 from schuss._distributed.collectives import is_distributed
+from schuss._distributed.dtensors import is_dtensor
 from schuss._step import groups as _groups
 from schuss._step.driver import Group
 
@@ -17,7 +18,7 @@ def check(groups: Sequence[Group], wants: Callable[[Group], bool], option: str, 
         return
     advice = f"Give the whole model to fully_shard, or {other_way}."
     for _, _, name in _groups.members(
-        groups, lambda p, group: wants(group) and p.requires_grad and not hasattr(p, "device_mesh")
+        groups, lambda p, group: wants(group) and p.requires_grad and not is_dtensor(p)
     ):
         raise ValueError(
             f"{option} would use the gradient of {name} before DDP has averaged it. With several processes "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from schuss._distributed.dtensors import is_dtensor
 from schuss._model import Inventory
 
 
@@ -29,7 +30,7 @@ class FrozenParameters:
     def add(self, name: str, param: Tensor) -> None:
         if not param.is_floating_point() or param.is_inference() or not param.is_leaf:
             return
-        self._tensors[name] = (lambda: param) if hasattr(param, "device_mesh") else weakref.ref(param)
+        self._tensors[name] = (lambda: param) if is_dtensor(param) else weakref.ref(param)
         # torch only hooks a tensor that requires a gradient, and keeps the hook when it is frozen.
         was_trainable = param.requires_grad
         param.requires_grad_(True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from schuss import _engine
+from schuss._distributed.dtensors import local_tensor
 from schuss._step.driver import Group
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class GradientVersion:
 
     @staticmethod
     def _marks_of(grad: Tensor) -> tuple[int, int, int]:
-        values = getattr(grad, "_local_tensor", grad)
+        values = local_tensor(grad)
         return grad._version, values._version, values.data_ptr()
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from schuss import _engine
+from schuss._distributed.dtensors import is_dtensor
 from schuss._step import conflicts, final_gradients
 from schuss._step import groups as _groups
 from schuss._step.driver import Group, StepDriver
@@ -90,7 +91,7 @@ class InBackward:
             for number, group in enumerate(optimizer.param_groups)
             for position, param in enumerate(group["params"])
             if (number, position) not in self.updated
-            and (param.grad is not None or (param.requires_grad and hasattr(param, "device_mesh")))
+            and (param.grad is not None or (param.requires_grad and is_dtensor(param)))
         ]
         try:
             if left or loss is not None or not self.updated:

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from schuss._checkpoint.options import as_data, peak_rate
 from schuss._distributed.collectives import largest
+from schuss._distributed.dtensors import is_dtensor, local_tensor
 from schuss._step import graphs
 from schuss._step import groups as _groups
 from schuss._step.driver import Group
@@ -53,11 +54,11 @@ class ModifierChecks:
 
 def _has_radii(optimizer: Optimizer, param: Tensor) -> bool:
     """Whether each of its matrices has a radius, or an element that is not zero on some rank."""
-    local = getattr(param, "_local_tensor", param).detach()
+    local = local_tensor(param).detach()
     if local.is_meta or local.layout != torch.strided:  # The step says what is wrong with it.
         return True
     shard, axes = None, ()
-    if hasattr(param, "device_mesh"):
+    if is_dtensor(param):
         driver: Any = optimizer._driver()
         driver._agree()
         placed = driver.plan.parameters[id(param)]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from schuss import _engine
+from schuss._distributed.dtensors import local_tensor
 from schuss._step import conflicts, final_gradients, fingerprints, offload
 from schuss._step.driver import Group
 from schuss._step.gradient_hooks import GradientVersion, ParameterIndex
@@ -51,7 +52,7 @@ class OffloadInBackward:
 
     def _fetch(self, param: Tensor, grad: Tensor) -> None:
         """What is passed over here is left to the step."""
-        values = getattr(grad, "_local_tensor", grad).detach()
+        values = local_tensor(grad).detach()
         if offload.is_remote(param) and fingerprints.can_take(values) and _engine.is_plain(values):
             copy = offload.host_tensor(values.shape, values.dtype, param)
             self._copies[id(param)] = EarlyCopy(GradientVersion(grad), fingerprints.take(values), copy)

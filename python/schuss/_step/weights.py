@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from schuss import _engine
 from schuss._checkpoint.formats import MASTERS
+from schuss._distributed.dtensors import is_dtensor, local_tensor
 from schuss._step import groups as _groups
 from schuss._step import matrix_functions
 from schuss._step.driver import Group, StandIn
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 def _local(tensor: Tensor) -> Tensor:
     """All that this rank holds: a DTensor's shard, and any other tensor whole, also under `shard`."""
-    return getattr(tensor, "_local_tensor", tensor).detach()
+    return local_tensor(tensor).detach()
 
 
 class _Parameter:
@@ -34,7 +35,7 @@ class _Parameter:
         self.stand_in: StandIn = optimizer._driver().stand_in(param, None, group, name)
         # FSDP1's parameter is this rank's part already.
         self.shard: Any = None if _groups.is_flattened(param) else getattr(self.stand_in, "local_shard", None)
-        self.is_dtensor = hasattr(param, "device_mesh")
+        self.is_dtensor = is_dtensor(param)
         self.master_spec = next((spec for spec in self.stand_in.specs() if spec.name in MASTERS), None)
         self.master_format: str = group.get("master") or "auto"
 
@@ -81,9 +82,9 @@ class _Parameter:
                 f"{tuple(self.param.shape)}."
             )
         given: Any = value.detach()
-        if hasattr(given, "device_mesh") and self.is_dtensor:
+        if is_dtensor(given) and self.is_dtensor:
             given = given.redistribute(self.shard.mesh, self.shard.placements).to_local()
-        elif hasattr(given, "device_mesh"):
+        elif is_dtensor(given):
             given = given.full_tensor()
         elif self.is_dtensor:
             self.shard.check_whole_is_defined(self.name)
@@ -120,7 +121,7 @@ def note_writes(params: list[Tensor]) -> None:
         from schuss._distributed import fsdp1
 
         fsdp1.reshard(flattened)
-    if any(hasattr(param, "device_mesh") for param in params):
+    if any(is_dtensor(param) for param in params):
         from torch.distributed._composable_state import _module_state_mapping
         from torch.distributed.fsdp import FSDPModule
 
