@@ -6,12 +6,14 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     FullOptimStateDictConfig,
     MixedPrecision,
+    ShardedOptimStateDictConfig,
     ShardingStrategy,
     StateDictType,
     fully_shard,
@@ -196,6 +198,21 @@ def _through_fsdp(model, opt, new_model, new, folder):
     new.load_state_dict(FSDP.optim_state_dict_to_load(new_model, new, saved))
 
 
+def _through_fsdps_shards(model, opt, new_model, new, folder):
+    """As accelerate does for SHARDED_STATE_DICT."""
+
+    def shards(model):
+        config = ShardedOptimStateDictConfig(offload_to_cpu=False)
+        return FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT, optim_state_dict_config=config)
+
+    new_model.load_state_dict(model.state_dict())
+    with shards(model):
+        dcp.save(FSDP.optim_state_dict(model, opt), checkpoint_id=folder / "shards")
+    with shards(new_model):
+        dcp.load(room := FSDP.optim_state_dict(new_model, new), checkpoint_id=folder / "shards")
+        new.load_state_dict(FSDP.optim_state_dict_to_load(new_model, new, room))
+
+
 def _through_torch(model, opt, new_model, new, folder):
     options = StateDictOptions(full_state_dict=True)
     model_state, state = get_state_dict(model, opt, options=options)
@@ -217,6 +234,9 @@ def _through_a_folder(model, opt, new_model, new, folder):
     schuss.load_checkpoint(folder, new_model, new)
 
 
+WAYS = (_through_fsdp, _through_fsdps_shards, _through_torch, _by_rank, _as_a_whole, _through_a_folder)
+
+
 def _resumes(folder, cases):
     warnings.filterwarnings("ignore", "optim_state.* is not on rank")
     for dtype, options in cases:
@@ -224,7 +244,7 @@ def _resumes(folder, cases):
         opt = optimizer(model, **options)
         train(model, opt, range(3))
         resumed = []
-        for way in (_through_fsdp, _through_torch, _by_rank, _as_a_whole, _through_a_folder):
+        for way in WAYS:
             new_model = wrapped(dtype)
             new = optimizer(new_model, **options)
             way(model, opt, new_model, new, folder)

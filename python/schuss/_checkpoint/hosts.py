@@ -11,6 +11,7 @@ from schuss._checkpoint import foreign, fsdp1, full, unloaded
 from schuss._checkpoint.callers import Caller, Purpose
 from schuss._checkpoint.match_parameters import WHOLE_RUN
 from schuss._distributed.collectives import all_ranks_arrive, is_distributed
+from schuss._step.weights import create_all_state
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.state_dict import StateDictOptions
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 
 # The first rank has written the weights by the time that it asks, so the others are normally waiting.
 _SECONDS_TO_ARRIVE = 30
+
+
+def prepare_for(caller: Caller, optimizer: Optimizer) -> None:
+    """accelerate reads a sharded FSDP1 checkpoint into what a new optimizer gives, and runs no dummy step."""
+    if caller.purpose is Purpose.FSDP1 and not any(optimizer.state.values()):
+        create_all_state(optimizer)
 
 
 def state_dict_for(caller: Caller, optimizer: Optimizer, own: dict[str, Any]) -> dict[str, Any]:

@@ -295,12 +295,14 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         self._weights.refuse_while_averaged("be saved")
         self._group_keys.align(self.param_groups)
+        caller = find_caller()
+        hosts.prepare_for(caller, self)
         skips = state_dicts.write_progress(self._engine, self.param_groups)
         self._warn_of_skips()
         own = super().state_dict()
         if is_distributed():
             own = state_dicts.with_tensor_order(own, self.param_groups, self._rule)
-        return hosts.state_dict_for(find_caller(), self, state_dicts.stamp(own) | skips)
+        return hosts.state_dict_for(caller, self, state_dicts.stamp(own) | skips)
 
     def full_state_dict(self) -> dict[str, Any]:
         """The state dict with whole tensors on the CPU, however it is sharded. Every rank calls it."""

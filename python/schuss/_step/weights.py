@@ -102,7 +102,7 @@ def _find(optimizer: Optimizer, param: Tensor) -> _Parameter:
     )
 
 
-def _create_all_state(optimizer: Optimizer) -> None:
+def create_all_state(optimizer: Optimizer) -> None:
     """torch.distributed.checkpoint takes an optimizer with any state to have all of it, and loads no more."""
     driver = optimizer._driver()
     trainable = _groups.members(optimizer.param_groups, lambda p, _: p.requires_grad and not is_lazy(p))
@@ -165,7 +165,7 @@ class Weights:
             if spec is not None:
                 weight, entry = self._codec.encode(weight, param.dtype, spec.name, found.master_format)
                 if not optimizer.state:
-                    _create_all_state(optimizer)
+                    create_all_state(optimizer)
                 if getattr(found.entry(spec.name), "dtype", None) != entry.dtype:
                     optimizer.state[param][spec.name] = found.stand_in.allocate(spec)
                 found.stand_in.unwrap(optimizer.state[param][spec.name]).copy_(found.part_of(entry))
