@@ -23,7 +23,6 @@ nb::object state_of(nb::handle state, nb::handle parameter) {
 }  // namespace
 
 Shard to_shard(nb::handle shard) {
-  using Extents = std::vector<std::int64_t>;
   return {Shape(nb::cast<Extents>(shard[0])), Shape(nb::cast<Extents>(shard[1])), nb::cast<bool>(shard[2])};
 }
 

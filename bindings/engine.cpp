@@ -11,7 +11,6 @@
 #include "groups.h"
 #include "module.h"
 #include "schuss/runtime.h"
-#include "user_rules.h"
 #include "values.h"
 
 namespace schuss::python {
@@ -42,14 +41,14 @@ class Engine {
                      {.threads = threads,
                       .loss = scalar(loss, "'loss'"),
                       .tokens = tokens,
-                      .grad_scale = scalar(grad_scale, "'grad_scale'"),
-                      .found_inf = scalar(found_inf, "'found_inf'"),
                       .algebra = &torch_algebra(),
                       .axes = axes,
                       .norm_group = norm_group.is_none() ? nullptr : &ranks_.emplace_back(norm_group),
                       .part = static_cast<StepInputs::Part>(part),
                       .parameter_count = adapter_.parameter_count(),
-                      .operation = operation});
+                      .operation = operation,
+                      .grad_scale = scalar(grad_scale, "'grad_scale'"),
+                      .found_inf = scalar(found_inf, "'found_inf'")});
     return adapter_.originals();
   }
 
@@ -112,7 +111,6 @@ DType dtype_named(std::string_view name) {
 }
 
 void bind_options(nb::module_& module) {
-  bind_user_rules(module);
   module.def("rule_defaults", [](std::string_view rule) { return to_python(rule_defaults(rule)); });
   module.def("engine_defaults", [] { return to_python(engine_defaults()); });
   module.def("is_option", &is_option);
@@ -131,20 +129,9 @@ void bind_options(nb::module_& module) {
                      return kNames[spec.extent];
                    })
       .def_ro("owned", &StateSpec::owned);
-  using Extents = std::vector<std::int64_t>;
   module.def("is_matrix_rule", [](nb::handle group, const std::string& rule) {
     return is_matrix_rule(read_group(group, rule));
   });
-  module.def(
-      "matrix_work",
-      [](nb::handle group, const std::string& rule, const Extents& shape, const std::string& name) {
-        try {
-          return matrix_work(read_group(group, rule), Shape(shape));
-        } catch (const Error& error) {
-          throw Error(name + " " + (error.what() + error.context_size));
-        }
-      },
-      "group"_a, "rule"_a, "shape"_a, "name"_a = "a parameter");
   module.def(
       "state_specs",
       [](nb::handle group, const std::string& rule, std::string_view dtype, const Extents& shape,

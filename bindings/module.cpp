@@ -8,7 +8,9 @@ NB_MODULE(_engine, module) {
   schuss::python::bind_convert(module);
   schuss::python::bind_engine(module);
   schuss::python::bind_interrupts(module);
-  schuss::python::bind_memory(module);
+  schuss::python::bind_matrix_costs(module);
   schuss::python::bind_recipe(module);
   schuss::python::bind_traffic(module);
+  schuss::python::bind_user_matrix_rules(module);
+  schuss::python::bind_user_rules(module);
 }

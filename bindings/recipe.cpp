@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "module.h"
+#include "schuss/detail/missing_key.h"
 #include "schuss/plan.h"
 #include "schuss/recipe.h"
 #include "values.h"
@@ -72,21 +73,12 @@ void bind_recipe(nb::module_& module) {
   nb::register_exception_translator([](const std::exception_ptr& exception, void*) {
     try {
       std::rethrow_exception(exception);
-    } catch (const Error& error) {
-      if (error.missing_key == nullptr) throw;
+    } catch (const detail::MissingKey& error) {
       const nb::object raised = nb::handle(PyExc_ValueError)(error.what());
-      raised.attr("missing_key") = error.missing_key;
+      raised.attr("missing_key") = error.key;
       PyErr_SetObject(PyExc_ValueError, raised.ptr());
     }
   });
-  nb::class_<RuleTraits>(module, "RuleTraits")
-      .def_ro("base", &RuleTraits::base)
-      .def_ro("projected", &RuleTraits::projected)
-      .def_ro("operations", &RuleTraits::operations)
-      .def_ro("elementwise", &RuleTraits::elementwise)
-      .def_ro("adam", &RuleTraits::adam)
-      .def_ro("global_sums", &RuleTraits::global_sums);
-  module.def("rule_traits", &rule_traits);
   nb::class_<Recipe>(module, "Recipe")
       .def("__init__", [](Recipe* self, nb::handle data,
                           nb::handle keywords) { new (self) Recipe(to_dict(data), to_dict(keywords)); })

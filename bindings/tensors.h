@@ -12,6 +12,9 @@ namespace schuss::python {
 
 namespace nb = nanobind;
 
+/// A shape, as nanobind casts it.
+using Extents = std::vector<std::int64_t>;
+
 /// Whether the object is a tensor whose values lie in its own memory. A subclass that has a
 /// `__torch_dispatch__`, such as DTensor, may keep them anywhere.
 bool is_plain(nb::handle object);

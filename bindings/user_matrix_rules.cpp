@@ -5,14 +5,13 @@
 
 #include "adapter.h"
 #include "groups.h"
+#include "module.h"
 #include "schuss/detail/user_matrix_rule.h"
 #include "user_rules.h"
 #include "values.h"
 
 namespace schuss::python {
 namespace {
-
-using Extents = std::vector<std::int64_t>;
 
 nb::list to_tensors(const std::vector<Array>& arrays) {
   nb::list tensors;

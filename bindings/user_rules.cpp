@@ -1,4 +1,4 @@
-/// The registration of users' rules, and the lists of rules.
+/// The registration of users' rules, and the names and traits of all rules.
 #include "user_rules.h"
 
 #include <nanobind/stl/pair.h>
@@ -7,17 +7,22 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "module.h"
+#include "schuss/detail/rule_traits.h"
 #include "schuss/options.h"
 #include "values.h"
 
 namespace schuss::python {
 namespace {
 
+using detail::rule_traits;
+using detail::RuleTraits;
 using Pass = std::tuple<bool, unsigned, unsigned, int>;
 
 void register_traced(nb::handle described, std::string type, std::string text,
-                     const std::vector<Pass>& passes, int momentum, int beta2, bool reads_shape) {
-  detail::TracedCode code = {std::move(type), std::move(text), {}, momentum, beta2, reads_shape};
+                     const std::vector<Pass>& passes, int momentum, int beta2, bool reads_shape,
+                     bool reads_ndim) {
+  detail::TracedCode code = {std::move(type), std::move(text), {}, momentum, beta2, reads_shape, reads_ndim};
   for (const auto& [grad, reads, writes, sums] : passes) code.passes.push_back({grad, reads, writes, sums});
   detail::register_traced_rule(to_user_rule(described), code);
 }
@@ -45,7 +50,15 @@ detail::UserRule to_user_rule(nb::handle described) {
 }
 
 void bind_user_rules(nb::module_& module) {
-  bind_user_matrix_rules(module);
+  nb::class_<RuleTraits>(module, "RuleTraits")
+      .def_ro("base", &RuleTraits::base)
+      .def_ro("projected", &RuleTraits::projected)
+      .def_ro("operations", &RuleTraits::operations)
+      .def_ro("elementwise", &RuleTraits::elementwise)
+      .def_ro("reads_ndim", &RuleTraits::reads_ndim)
+      .def_ro("adam", &RuleTraits::adam)
+      .def_ro("global_sums", &RuleTraits::global_sums);
+  module.def("rule_traits", &rule_traits);
   module.def("register_traced_rule", &register_traced);
   module.def("precompile_stages", &detail::precompile_stages);
   module.def("rule_names", &names_of_rules, nb::arg("with_users") = false);

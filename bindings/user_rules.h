@@ -9,7 +9,4 @@ namespace schuss::python {
 /// From the result of `Signature.describe`.
 detail::UserRule to_user_rule(nanobind::handle described);
 
-void bind_user_rules(nanobind::module_& module);
-void bind_user_matrix_rules(nanobind::module_& module);
-
 }  // namespace schuss::python

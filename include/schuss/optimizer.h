@@ -52,10 +52,6 @@ struct StepInputs {
   std::optional<TensorView> loss = {};
   /// Tokens in this step's batch, for schedules that count them.
   std::optional<std::int64_t> tokens = {};
-  /// From a loss scaler outside the engine, such as torch's GradScaler; one element each, and the same on
-  /// every rank. Gradients are divided by `grad_scale`. If `found_inf` is not 0 the step is skipped, and
-  /// neither schedules nor `loss_scale` count it. On the GPU the host reads neither.
-  std::optional<TensorView> grad_scale = {}, found_inf = {};
 
   /// For matrix rules.
   LinearAlgebra* algebra = nullptr;
@@ -75,6 +71,11 @@ struct StepInputs {
   /// "step", or another operation of the groups' rules: "update_hessian", "train" or "eval". Groups that do
   /// not have it are left alone.
   std::string_view operation = "step";
+
+  /// From a loss scaler outside the engine, such as torch's GradScaler; one element each, and the same on
+  /// every rank. Gradients are divided by `grad_scale`. If `found_inf` is not 0 the step is skipped, and
+  /// neither schedules nor `loss_scale` count it. On the GPU the host reads neither.
+  std::optional<TensorView> grad_scale = {}, found_inf = {};
 };
 
 using Metrics = std::vector<std::pair<std::string, double>>;
@@ -114,7 +115,7 @@ class Optimizer {
   /// Reduces if that is still to do, then works out skip, clip factors, schedules and loss scale.
   void decide();
   /// Sweep 2, over the parameters with these ids, after deciding if that is still to do. The first call
-  /// also reads all parameters of a rule with RuleTraits::global_sums.
+  /// also reads all weights and gradients of a rule that adds up over all its tensors, as Prodigy does.
   void update(std::span<const std::size_t> ids);
   /// Runs every stage that is left, for every parameter that is left.
   void finish();

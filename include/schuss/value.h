@@ -17,16 +17,6 @@ namespace schuss {
 class Error : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
-  /// `cause`, with `context` before its message.
-  Error(const std::string& context, const Error& cause)
-      : invalid_argument(context + cause.what()),
-        missing_key(cause.missing_key),
-        context_size(context.size()) {}
-  Error(const std::string& message, const char* missing_key)
-      : invalid_argument(message), missing_key(missing_key) {}
-
-  const char* missing_key = nullptr;  ///< A key that the caller can add to mend it, such as "total_steps".
-  std::size_t context_size = 0;       ///< How much of the message comes before the cause's.
 };
 
 class Value;

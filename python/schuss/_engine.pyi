@@ -25,6 +25,7 @@ def register_traced_rule(
     momentum: int,
     beta2: int,
     reads_shape: bool,
+    reads_ndim: bool,
     /,
 ) -> None: ...
 def rule_defaults(rule: str, /) -> dict[str, Any]: ...
@@ -38,6 +39,7 @@ class RuleTraits:
     projected: str
     operations: list[str]
     elementwise: bool
+    reads_ndim: bool
     adam: bool
     global_sums: bool
 

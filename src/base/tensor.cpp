@@ -1,7 +1,5 @@
 #include "schuss/tensor.h"
 
-#include <algorithm>
-
 #include "schuss/algebra.h"
 #include "schuss/value.h"
 

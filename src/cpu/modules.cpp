@@ -30,7 +30,7 @@ const RuleModule& load_module(const RuleInfo& rule, const InstructionSet& set, u
   module = static_cast<const RuleModule*>(compile::load_symbol(source, set.flags, "schuss_module"));
   return *module;
 } catch (const Error& error) {
-  throw Error(rule.origin + ": the rule '" + rule.name + "' cannot be compiled for the CPU: ", error);
+  throw Error(rule.origin + ": the rule '" + rule.name + "' cannot be compiled for the CPU: " + error.what());
 }
 
 }  // namespace schuss::cpu

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "schuss/detail/missing_key.h"
+
 namespace schuss {
 
 Names operator+(Names left, const Names& right) {
@@ -50,7 +52,9 @@ std::string Fields::name(std::string_view key, std::size_t item) const {
 }
 
 void Fields::refuse(const std::string& why, const char* missing_key) const {
-  throw Error((path_.empty() ? "The recipe " : "'" + path_ + "' ") + why, missing_key);
+  const std::string message = (path_.empty() ? "The recipe " : "'" + path_ + "' ") + why;
+  if (missing_key != nullptr) throw detail::MissingKey(message, missing_key);
+  throw Error(message);
 }
 
 std::optional<double> Fields::number(std::string_view key, Range range) {

@@ -37,7 +37,7 @@ class Fields {
   /// The full name of `key`, or of an item in the list there.
   [[nodiscard]] std::string name(std::string_view key) const;
   [[nodiscard]] std::string name(std::string_view key, std::size_t item) const;
-  /// Throws an Error that starts with this dictionary's name.
+  /// Throws an Error that starts with this dictionary's name. Adding `missing_key`, if any, would mend it.
   [[noreturn]] void refuse(const std::string& why, const char* missing_key = nullptr) const;
 
   std::optional<double> number(std::string_view key, Range range = {});

@@ -185,7 +185,7 @@ class RecipeChecker {
     try {
       options = checked_options(options);
     } catch (const Error& error) {
-      throw Error("In 'fallback': ", error);
+      throw Error(std::string("In 'fallback': ") + error.what());
     }
     for (const auto& entry : fields.given()) fields.keep(entry.first, options.at(entry.first));
     recipe_.fallback = by_rule_[rule] = options;
@@ -242,7 +242,7 @@ class RecipeChecker {
         errors.push_back(error);
       }
     }
-    throw Error("In '" + entry.name + "': ", errors[0]);
+    throw Error("In '" + entry.name + "': " + errors[0].what());
   }
 
   CheckedRecipe recipe_;

@@ -151,9 +151,4 @@ std::vector<StateSpec> state_specs(const Options& options, DType dtype, const Sh
 
 bool is_matrix_rule(const Options& options) { return Settings(options).matrix != nullptr; }
 
-double matrix_work(const Options& options, const Shape& whole) {
-  const Settings settings(options);
-  return settings.matrix ? about_parameter([&] { return settings.matrix->work_of(whole); }) : 0;
-}
-
 }  // namespace schuss

@@ -104,13 +104,13 @@ struct StorageLayout {
   void place(const Shape& offset, bool by_rows);
 };
 
-/// Puts a subject before the errors of `work`, which are predicates as StorageLayout's are.
+/// Puts `subject` before the errors of `work`, which are predicates as StorageLayout's are.
 template <class Work>
-auto about_parameter(Work work) {
+auto about_parameter(Work work, const std::string& subject = "a parameter") {
   try {
     return work();
   } catch (const Error& error) {
-    throw Error("a parameter ", error);
+    throw Error(subject + " " + error.what());
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "compile/cache.h"
 #include "matrix/user_rule.h"
 #include "options/user_options.h"
 #include "recipe/recipe.h"
@@ -62,9 +61,8 @@ void check_limits(const detail::UserRule& user) {
   }
 }
 
-}  // namespace
-
-void check_user_names(std::span<const std::string_view> options, std::span<const std::string_view> states) {
+/// Throws Error if the engine or a recipe has a use for the name of one of the options or states.
+void check_user_names(const Names& options, const Names& states) {
   const Names keys_of_groups = {"params",         "param_names", "initial_lr",  "foreach",
                                 "fused",          "train_mode",  "progress",    "step",
                                 "format_version", "lr",          "weight_decay"};
@@ -84,6 +82,8 @@ void check_user_names(std::span<const std::string_view> options, std::span<const
         "with 'part' or end in '_scale'. Rename it.");
   }
 }
+
+}  // namespace
 
 void register_user_rule(const detail::UserRule& user, RuleInfo rule) {
   Names options;
@@ -115,7 +115,6 @@ void register_header_rule(RuleInfo rule, const char* header, RuleCode code) {
   check_user_names(keys_of(defaults), states);
   rule.name = matrix::interned(lowercase(rule.name));
   rule.origin = header;
-  rule.digest = compile::hex(compile::digest(code.text, compile::digest(code.type)));
   rule.code = std::make_shared<RuleCode>(std::move(code));
   add_rule(std::move(rule));
 }
@@ -137,6 +136,7 @@ void detail::register_traced_rule(const UserRule& user, const TracedCode& code) 
     return true;
   };
   rule.reads_shape = code.reads_shape;
+  rule.reads_ndim = code.reads_ndim;
   rule.code = std::make_shared<RuleCode>(RuleCode{code.type, code.text});
   register_user_rule(user, std::move(rule));
 }

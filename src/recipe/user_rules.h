@@ -6,9 +6,6 @@
 
 namespace schuss {
 
-/// Throws Error if the engine or a recipe has a use for the name of one of the options or states.
-void check_user_names(std::span<const std::string_view> options, std::span<const std::string_view> states);
-
 /// Checks the names in `user`, and adds `rule` with its name, origin and digest.
 void register_user_rule(const detail::UserRule& user, RuleInfo rule);
 

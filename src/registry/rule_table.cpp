@@ -5,10 +5,13 @@
 #include "compile/cache.h"
 #include "registry/describe.h"
 #include "rules/rules.h"
+#include "schuss/detail/rule_traits.h"
 #include "schuss/options.h"
 
 namespace schuss {
 namespace {
+
+u64 digest_of(const RuleCode& code) { return compile::digest(code.text, compile::digest(code.type)); }
 
 class RuleRegistry {
  public:
@@ -80,7 +83,7 @@ class RuleRegistry {
 
   [[nodiscard]] int id_for(const RuleCode& code) const {
     constexpr int kFirst = 1 << 29;
-    int id = kFirst + int(compile::digest(code.text, compile::digest(code.type)) % kFirst);
+    int id = kFirst + int(digest_of(code) % kFirst);
     const auto has_other_code = [&](const RuleInfo& rule) {
       return rule.id == id && (rule.code->type != code.type || rule.code->text != code.text);
     };
@@ -124,15 +127,20 @@ std::span<const NamedRule* const> named_rules() { return RuleRegistry::instance(
 
 std::vector<std::string_view> rule_names() { return RuleRegistry::instance().listing().names; }
 
-void add_rule(RuleInfo rule) { RuleRegistry::instance().add(std::move(rule)); }
+void add_rule(RuleInfo rule) {
+  if (rule.code && rule.digest.empty()) rule.digest = compile::hex(digest_of(*rule.code));
+  RuleRegistry::instance().add(std::move(rule));
+}
 
-RuleTraits rule_traits(std::string_view name) {
+detail::RuleTraits detail::rule_traits(std::string_view name) {
   const RuleInfo& rule = *find_rule(std::string(name)).rule;
   const bool projects = rule.matrix != nullptr && rule.matrix->inner != nullptr;
+  const RuleInfo& pointwise = projects ? *find_rule(rule.matrix->inner).rule : rule;
   RuleTraits traits = {.base = rule.name,
                        .projected = projects ? rule.matrix->inner : "",
                        .elementwise = rule.passes.size() == 1 && !rule.reads_shape,
-                       .adam = projects ? rule_traits(rule.matrix->inner).adam : rule.is_adam,
+                       .reads_ndim = pointwise.reads_ndim || !pointwise.lines.empty(),
+                       .adam = pointwise.is_adam,
                        .global_sums = rule.global_sums,
                        .digest = rule.digest};
   for (const rules::Access& pass : rule.passes) {

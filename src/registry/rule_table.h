@@ -50,7 +50,7 @@ struct RuleInfo {
   double (*metric)(const double* sums);
   bool global_sums = false;
   bool tracks_weight = false;
-  bool reads_shape = false;
+  bool reads_shape = false, reads_ndim = false;  ///< As detail::TracedCode has them.
   bool (*decays_by_keep)(const RuleOptions&);
   /// Sets the option that a schedule drives, and returns whether there is one.
   std::function<bool(RuleOptions&, GroupRecord::Schedule, double value)> set_scheduled;
@@ -95,7 +95,7 @@ std::span<const NamedRule* const> named_rules();
 /// Throws Error, with a suggestion, unless `name` is a rule's in some letter case. `key` is for the message.
 const NamedRule& find_rule(const Value& name, std::string_view key = "rule");
 /// Adds a user's rule, in the place of one of the same name and another digest. Throws Error for the name of
-/// a built-in rule.
+/// a built-in rule. A rule that has `code` and no `digest` gets that of its code.
 void add_rule(RuleInfo rule);
 
 }  // namespace schuss

@@ -25,6 +25,7 @@ def test_the_traits_hold_for_a_rule_under_all_its_names():
         *("adamwschedulefree", "radamschedulefree", "nadam", "radam", "adamax", "ademamix", "stableadamw"),
     }
     assert rules_that(lambda t: t.global_sums) == {"prodigy"}
+    assert rules_that(lambda t: t.reads_ndim) == {"adafactor", "torch.adafactor", "galore_adafactor"}
     assert rules_that(lambda t: t.elementwise) == {
         *adam,
         "sgd",

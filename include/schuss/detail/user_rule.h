@@ -44,7 +44,8 @@ struct TracedCode {
   std::string type, text;
   std::vector<TracedPass> passes;
   int momentum = -1, beta2 = -1;  ///< The doubles that schedules drive, if any.
-  bool reads_shape = false;
+  bool reads_shape = false;       ///< How many elements or dimensions a tensor has.
+  bool reads_ndim = false;        ///< The latter.
 };
 
 /// Needs no compiler. Throws Error for a name that is taken, or a rule past the engine's limits.

@@ -8,11 +8,9 @@ from typing import Any, overload
 from schuss import _engine
 from schuss._rules.signature import Function, Option, Signature, about_rule, read_signature
 from schuss._tracer.header import Header, write_header
-from schuss._tracer.nodes import in_order, node
 from schuss._tracer.trace import trace
 
 traced: weakref.WeakKeyDictionary[Callable[..., Any], tuple[Signature, Header]] = weakref.WeakKeyDictionary()
-reads_ndim: dict[str, bool] = {}  # by the rule's name
 
 
 @overload
@@ -38,7 +36,6 @@ def rule(function: Any = None, /, **state: str) -> Any:
         with about_rule(function):
             header = write_header(formula, signature)
             _engine.register_traced_rule(signature.describe(header.text), *header)
-        reads_ndim[signature.name] = node("dimensions") in in_order([formula.direction, *formula.state])
         traced[function] = signature, header
         return function
 

@@ -1,7 +1,6 @@
 """Refuses what cannot work on the flat pieces of FSDP1, also where it happens to leave tensors whole."""
 
 from schuss import _engine
-from schuss._rules.user_pointwise import reads_ndim
 from schuss._step.driver import Group
 from schuss._step.groups import is_flattened
 
@@ -39,11 +38,7 @@ def _check_needs_no_shape(group: Group, rule: str) -> None:
         what = "'hyperball'"
     elif str(group.get("state_dtype")).lower() == "int8":
         what = "8-bit state"
-    elif (
-        _engine.is_matrix_rule(group, rule)
-        or reads_ndim.get(group.get("rule", rule))
-        or any(spec.extent == "row" for spec in _engine.state_specs(group, rule, "float32", (2, 2)))
-    ):
+    elif _engine.is_matrix_rule(group, rule) or _engine.rule_traits(group.get("rule", rule)).reads_ndim:
         what = f"the rule '{group.get('rule', rule)}'"
     else:
         return

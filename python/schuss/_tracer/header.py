@@ -41,6 +41,7 @@ class Header(NamedTuple):
     momentum: int
     beta2: int
     reads_shape: bool
+    reads_ndim: bool
 
 
 def _literal(value: float) -> str:
@@ -214,5 +215,6 @@ def write_header(formula: Formula, signature: Signature) -> Header:
         '#include "lane/math.h"\n#include "rules/rule.h"\n'
         f"namespace schuss::rules {{\nstruct {name} : Rule {{\n{body}\n}};\n}}\n"
     )
-    reads_shape = any(x.op in ("elements", "dimensions") for x in everything)
-    return Header(f"schuss::rules::{name}", text, accesses, momentum, beta2, reads_shape)
+    reads_ndim = any(x.op == "dimensions" for x in everything)
+    reads_shape = reads_ndim or any(x.op == "elements" for x in everything)
+    return Header(f"schuss::rules::{name}", text, accesses, momentum, beta2, reads_shape, reads_ndim)

@@ -1,14 +1,18 @@
-/// The memory that a step takes beside the state, worked out from shapes alone.
+/// What the matrix rules cost, worked out from shapes alone. This is no public interface, and may change.
 #pragma once
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "schuss/algebra.h"
 #include "schuss/options.h"
 
-namespace schuss {
+namespace schuss::detail {
+
+/// schuss::matrix_work, with `name` as the subject of an error about the shape.
+double matrix_work(const Options& options, const Shape& whole, const std::string& name);
 
 /// A parameter of a matrix rule.
 struct PlacedMatrix {
@@ -24,4 +28,4 @@ std::vector<std::int64_t> matrix_working_bytes(std::span<const Options> groups,
                                                std::span<const PlacedMatrix> matrices, int ranks,
                                                Device device, LinearAlgebra& algebra);
 
-}  // namespace schuss
+}  // namespace schuss::detail

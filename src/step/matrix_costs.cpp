@@ -1,14 +1,24 @@
+#include "schuss/detail/matrix_costs.h"
+
 #include <algorithm>
 
 #include "matrix/rounds.h"
 #include "recipe/storage_layout.h"
-#include "schuss/memory.h"
 
 namespace schuss {
 
-std::vector<std::int64_t> matrix_working_bytes(std::span<const Options> groups,
-                                               std::span<const PlacedMatrix> matrices, int ranks,
-                                               Device device, LinearAlgebra& algebra) {
+double matrix_work(const Options& options, const Shape& whole) {
+  return detail::matrix_work(options, whole, "a parameter");
+}
+
+double detail::matrix_work(const Options& options, const Shape& whole, const std::string& name) {
+  const Settings settings(options);
+  return settings.matrix ? about_parameter([&] { return settings.matrix->work_of(whole); }, name) : 0;
+}
+
+std::vector<std::int64_t> detail::matrix_working_bytes(std::span<const Options> groups,
+                                                       std::span<const PlacedMatrix> matrices, int ranks,
+                                                       Device device, LinearAlgebra& algebra) {
   const std::vector<Settings> settings(groups.begin(), groups.end());
   std::vector<matrix::RoundMember> members;
   int owners = 0;
