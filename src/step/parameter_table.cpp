@@ -52,6 +52,8 @@ bool is_current(const BoundParameter& entry, const Parameter& p, u64 structure) 
 
 void derive(BoundParameter& entry, const Parameter& p, const Settings& settings, u64 structure) try {
   const StorageLayout layout(settings, p.weight.dtype, p.weight.shape, p.shard);
+  const double decay_factor = settings.matrix ? settings.matrix->decay_factor_of(layout.whole_shape) : 1;
+  // Nothing is refused from here on, or the next step would take a half-derived entry for a current one.
   entry.structure = structure;
   entry.weight = p.weight;
   entry.shard = p.shard != nullptr ? std::optional(*p.shard) : std::nullopt;
@@ -62,12 +64,12 @@ void derive(BoundParameter& entry, const Parameter& p, const Settings& settings,
   });
   entry.kind = SweepKind::of(layout, p.weight.dtype);
   entry.record = {.dry_matrices = layout.dry_matrices(),
+                  .decay_factor = decay_factor,
                   .local = layout.local,
                   .whole = layout.whole,
                   .first = layout.first,
                   .id = entry.record.id,
                   .dimensions = u8(layout.whole_shape.size())};
-  if (settings.matrix) entry.record.decay_factor = settings.matrix->decay_factor_of(layout.whole_shape);
   entry.matrix.reset(settings.matrix ? new BoundMatrix{layout.shape, layout.whole_shape, is_owned(p),
                                                        std::vector<TensorView>(layout.owned.size())}
                                      : nullptr);

@@ -309,6 +309,19 @@ def test_a_convolutions_kernel_is_one_matrix_and_a_table_of_positions_none(devic
     assert_steps_as(model, "0.weight", lambda w: [w.flatten(1)], device)
 
 
+def test_an_option_that_does_not_suit_a_matrix_is_refused_at_every_step_until_it_is_mended():
+    layer = nn.Linear(2, 18, bias=False)
+    opt = schuss.build(layer, rule="muon", split_sizes=[16, 2])
+    give_gradients([layer.weight])
+    opt.param_groups[0]["adjust_weight_decay"] = True
+    for _ in range(2):
+        with pytest.raises(ValueError, match="'adjust_weight_decay' has no one value"):
+            opt.step()
+    opt.param_groups[0]["adjust_weight_decay"] = False
+    opt.step()
+    assert opt.state[layer.weight]["step"] == 1
+
+
 def test_a_stated_form_wins_over_the_layers():
     options = options_of(transformer("gpt2", SMALL), {"rule": "muon", "transposed": False})
     assert options["transformer.h.0.mlp.c_fc.weight"]["transposed"] is False
