@@ -87,6 +87,7 @@ void check_modifiers(Settings& s) {
     }
   }
   if (s.record.corrects_decay && s.record.max_lr == kUnset) {
+    s.lr_is_peak = true;
     s.record.max_lr = s.record.lr.value;
     if (s.record.max_lr <= 0)
       throw Error(

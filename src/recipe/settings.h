@@ -58,6 +58,7 @@ struct Settings {
   GroupRecord record;
   std::vector<ScheduleNode> schedules[GroupRecord::kSchedules];
   u32 modifiers = 0;
+  bool lr_is_peak = false;  ///< `corrected_weight_decay` has no `max_lr_snapshot`, and divides by `lr`.
   Master master = kAuto;
   StateType state_dtype = kFp32State;
   Dict shared;                        ///< What the group states of SharedSettings.

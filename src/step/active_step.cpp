@@ -108,7 +108,14 @@ void ActiveStep::fill(DeviceQueue& queue, std::span<const Group> groups, const S
   for (const Settings* group : optimizer_.groups.all()) {
     const std::optional<TensorView>& lr = groups[tables.groups.size()].lr;
     GroupRecord& record = tables.groups.emplace_back(group->record);
-    if (lr && !group->rule->sets_rate(record.options)) {
+    const bool reads_tensor = lr && !group->rule->sets_rate(record.options);
+    // No checkpoint would hold a peak that only this optimizer remembers.
+    if (group->lr_is_peak && (reads_tensor || record.lr.value != record.max_lr)) {
+      throw Error(
+          "'corrected_weight_decay' divides by the peak learning rate, but 'lr' has changed or is a tensor. "
+          "Set 'max_lr_snapshot' to the peak.");
+    }
+    if (reads_tensor) {
       record.lr = scalar(*lr, "lr", queue);
       read_number("lr", record.lr.value, kScheduledRange);
     }

@@ -41,6 +41,7 @@ void GroupTable::parse(Entry& entry, const Options& options) {
     throw Error("'" + std::string(option) + "' belongs to the Python front end. Leave it out in C++.");
   if (!settings.rule->digest.empty() && std::ranges::count(user_rules_, settings.named) == 0)
     user_rules_.push_back(settings.named);
+  if (settings.lr_is_peak && entry.settings.lr_is_peak) settings.record.max_lr = entry.settings.record.max_lr;
   const bool same =
       entry.structure != 0 && StorageLayout::inputs(settings) == StorageLayout::inputs(entry.settings);
   entry = {options, std::move(settings), same ? entry.structure : ++structures_};

@@ -149,6 +149,23 @@ TEST(Optimizer, BadInputIsNamedAndLeavesTheLastStepAsItWas) {
   }
 }
 
+TEST(Optimizer, CorrectedDecayNeedsItsPeakOnceTheLearningRateMoves) {
+  Trainee trainee({{"rule", "adamw"}, {"lr", 0.5}, {"corrected_weight_decay", true}}, {});
+  float weight = 1;
+  float grad = 0;
+  trainee.parameters = {{.weight = {&weight}, .grad = TensorView{&grad}}};
+  Options& options = trainee.groups[0].options;
+  options["weight_decay"] = 1;
+  trainee.step();
+  options["lr"] = 0.25;
+  EXPECT_THROW(trainee.step(), Error);
+  options["eps"] = 1e-6;
+  EXPECT_THROW(trainee.step(), Error);
+  options["max_lr_snapshot"] = 0.5;
+  trainee.step();
+  EXPECT_EQ(weight, (1 - 0.5F) * (1 - 0.25F * 0.5F));
+}
+
 TEST(Optimizer, AnUnfinishedStepHasNoMetrics) {
   Trainee trainee(with_everything("adamw"), kShapes);
   std::vector<Parameter> all = trainee.parameters;
