@@ -1,7 +1,6 @@
 #include "recipe/modifier_options.h"
 
-#include <algorithm>
-#include <cmath>
+#include "recipe/schedule.h"
 
 namespace schuss {
 namespace {
@@ -11,28 +10,7 @@ using namespace modifiers;
 constexpr std::pair<const char*, u32> kFlags[] = {
     {"caution", kCaution}, {"cautious_wd", kCautiousDecay}, {"hyperball", kHyperball}};
 
-/// Exact for a schedule that only joins shapes. Arithmetic on their values can only be sampled.
-double largest_value(const std::vector<ScheduleNode>& nodes) {
-  const bool has_arithmetic = std::ranges::any_of(nodes, [](const ScheduleNode& node) {
-    return node.op == ScheduleNode::product || node.op == ScheduleNode::sum || node.op == ScheduleNode::scale;
-  });
-  double largest = 0;
-  const auto sample = [&](double position) {
-    const auto at = i64(lesser(position, 0x1p62));
-    largest = greater(largest, evaluate_schedule(nodes.data(), {at, at, at, at}));
-  };
-  for (const ScheduleNode& node : nodes) {
-    const bool is_shape = node.op >= ScheduleNode::constant && node.op <= ScheduleNode::logarithm;
-    // Under 'compose', the inner shape gives the position at which the next node goes on.
-    if (!has_arithmetic && is_shape && (&node + 1)->op > ScheduleNode::shift)
-      largest = std::max({largest, node.op == ScheduleNode::constant ? 0 : node.start, node.end});
-    for (const double shift : {-1, 0, 1}) sample(greater(std::abs(node.length) + shift, 0.0));
-  }
-  for (int i = 0; i < 8 * 48; ++i) sample(std::exp2(i / 8.0) - 1);
-  return largest;
-}
-
-void check_schedule(Settings& s, GroupRecord::Schedule which, const char* what) {
+void check_schedule(const OptionReader& option, Settings& s, GroupRecord::Schedule which, const char* what) {
   if (s.schedules[which].empty()) return;
   const std::string key(kScheduleKeys[which]);
   // The value is any that makes the rule keep the state that goes with it.
@@ -40,7 +18,7 @@ void check_schedule(Settings& s, GroupRecord::Schedule which, const char* what) 
     throw Error("'" + key + "' is set, but the rule '" + std::string(s.named->name) + "' has no " + what +
                 " that can follow a schedule. Leave it out for this rule.");
   }
-  if (const double largest = largest_value(s.schedules[which]); largest >= 1) {
+  if (const double largest = largest_value(key, *option.find(key)); largest >= 1) {
     throw Error("'" + key + "' gives the " + what + " itself, not a factor, and reaches " +
                 Value(largest).repr() + ". Keep it below 1, as in {shape: linear, start: 0.85, end: 0.95, " +
                 "length: 300}.");
@@ -62,7 +40,7 @@ void describe_modifiers(OptionReader& option, Settings& s) {
   s.modifiers |= s.record.ema_decay != kUnset ? kAverage : 0;
 }
 
-void check_modifiers(Settings& s) {
+void check_modifiers(const OptionReader& option, Settings& s) {
   const auto refuse = [&](const std::string& key, const std::string& reason) {
     throw Error("'" + key + "' cannot go with the rule '" + std::string(s.named->name) + "', " + reason);
   };
@@ -94,8 +72,8 @@ void check_modifiers(Settings& s) {
           "'corrected_weight_decay' divides by the peak learning rate, but 'lr' is not positive. Set "
           "'max_lr_snapshot' to the peak.");
   }
-  check_schedule(s, GroupRecord::kMomentum, "momentum");
-  check_schedule(s, GroupRecord::kBeta2, "second beta");
+  check_schedule(option, s, GroupRecord::kMomentum, "momentum");
+  check_schedule(option, s, GroupRecord::kBeta2, "second beta");
 }
 
 }  // namespace schuss

@@ -8,6 +8,6 @@ namespace schuss {
 /// The schedules have been read.
 void describe_modifiers(OptionReader& option, Settings& settings);
 /// The rule's options and the rate have been read too.
-void check_modifiers(Settings& settings);
+void check_modifiers(const OptionReader& option, Settings& settings);
 
 }  // namespace schuss

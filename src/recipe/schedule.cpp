@@ -16,6 +16,7 @@ struct CompiledSchedule {
   Value checked;
   ScheduleUnit unit;
   double extent = 0;  ///< The position at which the last stage ends.
+  double peak = 0;    ///< As Part has it.
 };
 
 namespace {
@@ -34,6 +35,8 @@ struct Part {
   double extent = 0;
   /// Whether `extent` is a length that the user stated, so that a next stage can start there.
   bool has_length = false;
+  /// The largest value that a shape states and the schedule gives as it is.
+  double peak = 0;
 };
 
 /// Appends nodes that turn the position in a slot into a schedule's value, using only higher slots.
@@ -111,15 +114,15 @@ class Compiler {
     }
     const double value = read_number(path, definition, {.low = 0});
     nodes_.push_back({.op = Node::constant, .slot = slot, .end = value});
-    return {tidy_number(value)};
+    return {.checked = tidy_number(value), .peak = value};
   }
 
   /// Compiles shapes that stand for something the user wrote. Their nesting is not the user's.
-  double generated(const Fields& fields, const Value& shapes, u8 slot) {
+  Part generated(const Fields& fields, const Value& shapes, u8 slot) {
     const int depth = std::exchange(depth_, 0);
-    const double extent = any(fields.name("stages"), shapes, slot).extent;
+    Part part = any(fields.name("stages"), shapes, slot);
     depth_ = depth;
-    return extent;
+    return part;
   }
 
   Part dictionary(Fields& fields, u8 slot, const Names& outer_keys) {
@@ -135,18 +138,19 @@ class Compiler {
     Part part = body(fields, slot, keys);
     if (const auto scale = fields.number("scale", {.low = 0})) {
       nodes_.push_back({.op = Node::scale, .slot = slot, .length = *scale});
+      part.peak = 0;
     }
     --depth_;
     // What repeats has no end; a few periods show all of it.
     const double extent = period ? 3 * *period : std::max(0.0, part.extent - offset);
-    return {fields.checked(), extent, part.has_length && !period};
+    return {fields.checked(), extent, part.has_length && !period, part.peak};
   }
 
   Part body(Fields& fields, u8 slot, const Names& keys) {
     if (fields.has("name")) {
       const Expansion named = expand_named(fields, unit_, keys);
-      const double extent = generated(fields, named.shapes, slot);
-      return {{}, named.total.value_or(extent), named.total.has_value()};
+      const Part part = generated(fields, named.shapes, slot);
+      return {{}, named.total.value_or(part.extent), named.total.has_value(), part.peak};
     }
     if (fields.has("shape")) return shape(fields, slot, keys);
     if (fields.has("sequence")) return sequence(fields, slot, keys);
@@ -186,7 +190,8 @@ class Compiler {
       fields.refuse("has a negative 'exponent', so it is infinite at position 0. Add an 'offset' above 0.");
     }
     nodes_.push_back(node);
-    return {{}, node.length, length.has_value()};
+    // With a negative exponent, `start` is only approached.
+    return {{}, node.length, length.has_value(), node.exponent < 0 ? 0 : std::max(node.start, node.end)};
   }
 
   static const List& parts_of(const Fields& fields, const std::string& key) {
@@ -213,6 +218,7 @@ class Compiler {
     List checked;
     Part stage;
     double begin = 0;
+    double peak = 0;
     std::vector<std::size_t> exits;
     for (std::size_t i = 0; i < stages.size(); ++i) {
       const bool last = i + 1 == stages.size();
@@ -221,6 +227,7 @@ class Compiler {
       if (begin != 0) nodes_.push_back({.op = Node::shift, .slot = slot, .length = -begin});
       stage = any(fields.name("sequence", i), stages[i], slot);
       checked.push_back(std::move(stage.checked));
+      peak = std::max(peak, stage.peak);
       if (last) break;
       if (milestones.empty() && !stage.has_length) {
         fields.refuse("cannot tell where stage " + std::to_string(i) +
@@ -234,7 +241,7 @@ class Compiler {
     }
     for (const std::size_t exit : exits) nodes_[exit].other = static_cast<i32>(nodes_.size());
     fields.keep("sequence", std::move(checked));
-    return {{}, begin + stage.extent, stage.has_length};
+    return {{}, begin + stage.extent, stage.has_length, peak};
   }
 
   Part compose(Fields& fields, u8 slot, const Names& keys) {
@@ -244,7 +251,7 @@ class Compiler {
     const Part inner = any(fields.name("compose", 1), parts[1], slot);
     const Part outer = any(fields.name("compose", 0), parts[0], slot);
     fields.keep("compose", List{outer.checked, inner.checked});
-    return {{}, std::max(inner.extent, outer.extent)};
+    return {{}, std::max(inner.extent, outer.extent), false, outer.peak};
   }
 
   Part combine(Fields& fields, const std::string& key, Node::Op op, u8 slot, const Names& keys) {
@@ -253,16 +260,18 @@ class Compiler {
     const u8 total = slot + 1;
     u8 target = total;
     double extent = 0;
+    double peak = 0;
     fields.each(key, [&](const std::string& path, const Value& item) {
       nodes_.push_back({.op = Node::copy, .slot = target, .other = slot});
       Part part = any(path, item, target);
       if (target != total) nodes_.push_back({.op = op, .slot = total, .other = target});
       target = total + 1;
       extent = std::max(extent, part.extent);
+      if (op == Node::maximum) peak = std::max(peak, part.peak);
       return std::move(part.checked);
     });
     nodes_.push_back({.op = Node::copy, .slot = slot, .other = total});
-    return {{}, extent};
+    return {{}, extent, false, peak};
   }
 
   std::vector<Node>& nodes_;
@@ -276,6 +285,7 @@ CompiledSchedule compile(std::string_view key, const Value& definition) {
   Part part = Compiler(result).outermost(result.key, definition);
   result.checked = std::move(part.checked);
   result.extent = part.extent;
+  result.peak = part.peak;
   return result;
 }
 
@@ -287,6 +297,20 @@ std::vector<ScheduleNode> compile_schedule(std::string_view key, const Value& de
 
 Value checked_schedule(std::string_view key, const Value& definition) {
   return compile(key, definition).checked;
+}
+
+double largest_value(std::string_view key, const Value& definition) {
+  const CompiledSchedule schedule = compile(key, definition);
+  double largest = schedule.peak;
+  const auto sample = [&](double position) {
+    const auto at = i64(lesser(position, 0x1p62));
+    largest = greater(largest, evaluate_schedule(schedule.nodes.data(), {at, at, at, at}));
+  };
+  for (const Node& node : schedule.nodes) {
+    for (const double shift : {-1, 0, 1}) sample(greater(std::abs(node.length) + shift, 0.0));
+  }
+  for (int i = 0; i < 8 * 48; ++i) sample(std::exp2(i / 8.0) - 1);
+  return largest;
 }
 
 Schedule::Schedule(const Value& definition, std::string_view key)

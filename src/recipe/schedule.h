@@ -15,6 +15,9 @@ std::vector<ScheduleNode> compile_schedule(std::string_view key, const Value& de
 /// The same definition with each value in its own type and spelling. Throws as compile_schedule does.
 Value checked_schedule(std::string_view key, const Value& definition);
 
+/// The most that a schedule reaches. Where arithmetic acts on the values of shapes, that is only sampled.
+double largest_value(std::string_view key, const Value& definition);
+
 /// Whether the table needs the caller to count each step's tokens.
 inline bool counts_tokens(const ScheduleNode* nodes) { return nodes->op == ScheduleNode::tokens; }
 

@@ -266,7 +266,7 @@ Settings::Settings(const Options& options, Dict* values)
   } else if (record.lr.value == kUnset) {
     throw Error("'lr' is None, but with these options the rule does not pick a rate. Give 'lr' a value.");
   }
-  check_modifiers(*this);
+  check_modifiers(option, *this);
   if (record.max_grad_value != kUnset && clips_by_norm()) {
     throw Error(
         "'max_grad_value' excludes 'max_grad_norm' and 'max_grad_norm_ratio'. Clip by value or by norm.");

@@ -103,3 +103,30 @@ def test_a_schedule_in_the_callers_tokens_asks_for_their_number():
     assert recipe.lr_at(250_000, tokens_per_step=4_000_000) == 0.5
     with pytest.raises(ValueError, match="tokens_per_step"):
         recipe.lr_at(1)
+
+
+def rising_to(end):
+    return {"sequence": [{"shape": "linear", "start": 0.5, "end": end, "length": 4000}, 0.75]}
+
+
+@pytest.mark.parametrize(
+    "schedule_to",
+    [
+        lambda end: {**rising_to(end), "unit": "tokens", "tokens_per_step": 1000},
+        lambda end: {**rising_to(end), "unit": "tokens", "tokens_per_step": [[2, 500], 1000]},
+        lambda end: {"compose": [rising_to(end), {"shape": "linear", "start": 0, "end": 4000, "length": 4}]},
+        lambda end: {
+            "shape": "power",
+            "start": max(1, end),
+            "exponent": -0.8,
+            "length": 1,
+            "offset": 1,
+            "hold": False,
+        },
+    ],
+    ids=["tokens", "growing batches", "compose", "adafactor"],
+)
+def test_a_schedule_of_a_beta_is_judged_by_its_values_and_not_by_its_positions(schedule_to):
+    assert schuss.Recipe(beta2_schedule=schedule_to(0.9)).to_dict()["beta2_schedule"] == schedule_to(0.9)
+    with pytest.raises(ValueError, match=r"reaches 1\.[45]"):
+        schuss.Recipe(beta2_schedule=schedule_to(1.5))
