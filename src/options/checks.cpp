@@ -77,8 +77,10 @@ std::int64_t read_count(std::string_view key, const Value& value, Range range) {
 
 bool read_flag(std::string_view key, const Value& value) {
   if (const auto* flag = value.get_if<bool>()) return *flag;
-  if (value == Value(0) || value == Value(1)) return value == Value(1);
   const auto* text = value.get_if<std::string>();
+  // NumPy's bools and integers arrive as doubles.
+  const std::optional<double> number = text == nullptr ? as_number(value) : std::nullopt;
+  if (number == 0.0 || number == 1.0) return number == 1.0;
   const std::string word = text != nullptr ? lowercase(*text) : "";
   if (word != "true" && word != "false") refuse(key, value, "true or false");
   return word == "true";

@@ -62,6 +62,7 @@ void set_total_steps(Dict& data, std::int64_t steps) {
     value = std::move(options);
   };
   set(data, true);
+  if (is_option(rule_of(data), "total_steps")) data["total_steps"] = steps;  // A user's rule may have it.
   if (data.find("fallback") != nullptr) set_below(data["fallback"]);
   if (data.find("groups") == nullptr) return;
   List entries = as_list(data["groups"]);

@@ -63,9 +63,9 @@ void check_limits(const detail::UserRule& user) {
 
 /// Throws Error if the engine or a recipe has a use for the name of one of the options or states.
 void check_user_names(const Names& options, const Names& states) {
-  const Names keys_of_groups = {"params",         "param_names", "initial_lr",  "foreach",
-                                "fused",          "train_mode",  "progress",    "step",
-                                "format_version", "lr",          "weight_decay"};
+  const Names keys_of_groups = {
+      "params", "param_names",    "initial_lr", "foreach",      "fused", "train_mode", "progress",
+      "step",   "format_version", "lr",         "weight_decay", "tags",  "moe",        "name"};
   for (const std::string_view name : options) {
     if (!contains(keys_of_groups + recipe_keys(), name) && !is_engine_option(name)) continue;
     throw Error("the option '" + std::string(name) +

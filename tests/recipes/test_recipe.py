@@ -4,8 +4,10 @@ import copy
 import pickle
 import re
 
+import numpy as np
 import pytest
 
+import schuss
 from schuss import Recipe
 
 COSINE = {"name": "cosine", "warmup_steps": 10, "total_steps": 100}
@@ -51,6 +53,28 @@ def test_keywords_in_steps_apply_to_a_schedule_in_tokens():
 def test_warmup_steps_without_a_schedule_warms_up_to_a_constant_rate():
     recipe = Recipe(lr=1, warmup_steps=4)
     assert [recipe.lr_at(n) for n in (1, 400)] == [0.25, 1]
+
+
+def test_total_steps_reaches_a_users_rule_that_has_such_an_option():
+    @schuss.rule
+    def annealed(g, p, s, t, *, total_steps=10):
+        return g * (1 - t / total_steps)
+
+    data = Recipe({"rule": "annealed", "schedule": {"name": "linear"}}, total_steps=500).to_dict()
+    assert data["total_steps"] == data["schedule"]["total_steps"] == 500
+
+
+def test_a_users_option_cannot_be_one_of_the_labels_that_a_plan_writes():
+    def labelled(g, p, s, t, *, moe=False):
+        return g
+
+    with pytest.raises(ValueError, match="the option 'moe' has a name that groups or recipes use"):
+        schuss.rule(labelled)
+
+
+def test_a_flag_may_come_from_numpy():
+    data = Recipe(maximize=np.True_, amsgrad=np.int64(0)).to_dict()
+    assert (data["maximize"], data["amsgrad"]) == (True, False)
 
 
 def test_a_rule_keyword_keeps_only_what_all_rules_share():
