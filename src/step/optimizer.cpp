@@ -54,7 +54,8 @@ void Optimizer::finish() { impl_->run_stage(&ActiveStep::update, std::nullopt); 
 void Optimizer::allocate(std::span<const Group> groups, std::span<const Parameter> parameters) {
   const StepOutline everything = {.takes_part = std::vector<bool>(groups.size(), true)};
   ParameterTable& table = impl_->parameters;
-  table.attach_state(table.select(impl_->read(groups), everything, parameters, 32), true);
+  constexpr std::size_t kAllAxes = 32;  // Only a step needs the collectives that `sharded_over` names.
+  table.attach_state(table.select(impl_->read(groups), everything, parameters, kAllAxes), true);
 }
 
 Metrics Optimizer::metrics() {
