@@ -29,6 +29,11 @@ class Dict {
 
   Dict();
   Dict(std::initializer_list<Entry> entries);
+  Dict(const Dict& other);
+  Dict(Dict&& other) noexcept;
+  Dict& operator=(const Dict& other);
+  Dict& operator=(Dict&& other) noexcept;
+  ~Dict();
 
   /// The value under `key`, or null if there is none.
   [[nodiscard]] const Value* find(std::string_view key) const;
@@ -58,10 +63,15 @@ class Value {
   template <std::integral T>
   Value(T value) : data_(static_cast<std::int64_t>(value)) {}
   Value(double value) : data_(value) {}
-  Value(const char* value) : data_(std::string(value)) {}
-  Value(std::string value) : data_(std::move(value)) {}
-  Value(List value) : data_(std::move(value)) {}
-  Value(Dict value) : data_(std::move(value)) {}
+  Value(const char* value);
+  Value(std::string value);
+  Value(List value);
+  Value(Dict value);
+  Value(const Value& other);
+  Value(Value&& other) noexcept;
+  Value& operator=(const Value& other);
+  Value& operator=(Value&& other) noexcept;
+  ~Value();
 
   [[nodiscard]] bool is_none() const { return data_.index() == 0; }
   /// The content if it is a bool, std::int64_t, double, std::string, List or Dict as asked, else null.
