@@ -178,7 +178,7 @@ def test_so_is_the_sum_of_the_device_and_the_host_with_offload():
 @pytest.fixture
 def weightless():
     with torch.device("meta"):
-        return model_of(BF16)
+        return model_of(BF16, layers=2)
 
 
 @pytest.mark.parametrize("recipe", [{"max_grad_norm": 1}, {"rule": "soap", "shard": True}])
