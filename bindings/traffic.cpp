@@ -17,9 +17,9 @@ namespace {
 
 namespace nb = nanobind;
 
-using Array = nb::ndarray<nb::c_contig, nb::device::cpu>;
+using HostArray = nb::ndarray<nb::c_contig, nb::device::cpu>;
 /// One tensor for each parameter, such as all the gradients.
-using Stream = std::vector<Array>;
+using Stream = std::vector<HostArray>;
 
 constexpr std::size_t kLine = 64;          // bytes
 constexpr std::size_t kChunk = 1U << 16U;  // elements that one thread takes
@@ -109,7 +109,7 @@ class Traffic {
     if (streams_.empty()) return;
     const Stream& first = streams_.front();
     for (const Stream& stream : streams_) {
-      if (!std::ranges::equal(stream, first, {}, &Array::size, &Array::size)) {
+      if (!std::ranges::equal(stream, first, {}, &HostArray::size, &HostArray::size)) {
         throw std::invalid_argument("Every list must hold tensors of the same sizes as the first.");
       }
     }
@@ -117,7 +117,7 @@ class Traffic {
       for (std::size_t at = 0; at < first[tensor].size(); at += kChunk) {
         Chunk& chunk = chunks_.emplace_back(Chunk{.elements = std::min(kChunk, first[tensor].size() - at)});
         for (std::size_t i = 0; i < streams_.size(); ++i) {
-          const Array& array = streams_[i][tensor];
+          const HostArray& array = streams_[i][tensor];
           auto* data = static_cast<unsigned char*>(array.data()) + at * array.itemsize();
           (i < read_count ? chunk.read : chunk.rewritten).push_back({data, array.itemsize()});
         }
