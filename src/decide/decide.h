@@ -1,8 +1,8 @@
 /// The step's scalar logic, from the sums of the first sweep to the coefficients of the second.
 ///
 /// It runs on the device that holds the tensors, so the host never has to wait for a sum. A Team is the
-/// threads that run it together: one on the CPU, a block on CUDA. It has `rank`, `size`, `sync()`, and
-/// `sum(x)` and `max(x)`, whose results every member gets, and `call_user_rule`.
+/// threads that run it together: one on the CPU, a block on CUDA. It has `rank`, `size`, `sync()` and
+/// `call_user_rule`, and the reductions `sum(x)` and `max(x)`, whose results every member gets.
 #pragma once
 
 #include "decide/rule_calls.h"
@@ -69,7 +69,8 @@ SCHUSS_INLINE Skip find_spike(const StepRecord& step, Progress& progress, SkipNo
   return notice.norm.is_spike() || notice.loss.is_spike() ? Skip::kSpike : Skip::kNone;
 }
 
-/// The clock counts no step that the host's loss scaler has skipped, and every step in parts as an update.
+/// For a notice, from 1. `attempts` lacks the steps that the host's loss scaler has skipped, while `skips`
+/// has them. A step in parts can be both an update and a skip, so there those two cannot be added.
 SCHUSS_INLINE i64 step_number(const Launch& l) {
   const Clock& clock = l.report->clock;
   return 1 +

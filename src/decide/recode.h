@@ -2,7 +2,6 @@
 #pragma once
 
 #include "decide/tables.h"
-#include "formats/formats.h"
 
 namespace schuss {
 

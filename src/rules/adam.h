@@ -81,4 +81,16 @@ struct Adam : Rule {
   using Passes = TypeList<Update>;
 };
 
+/// Adam's update as a pass of its own, for a rule whose rate depends on the sums of the pass that has stored
+/// m and v.
+struct UpdateFromMoments {
+  static constexpr Access kAccess = {.grad = false, .reads = kField0 | kField1, .writes = kWeight};
+
+  template <class V, class Coefficients>
+  SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
+    e.keep = c.decay;
+    e.change = c.rate * e.state[0] / (lane::sqrt(e.state[1]) + c.eps);
+  }
+};
+
 }  // namespace schuss::rules

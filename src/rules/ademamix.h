@@ -6,8 +6,8 @@ namespace schuss::rules {
 
 /// AdEMAMix (Pagliardini et al., arXiv:2409.03137), as bitsandbytes has it. m and v are Adam's moments.
 ///
-///   slow <- b slow + (1 - b) g        p <- p (1 - lr weight_decay) - lr (m / c1 + a slow) / (sqrt(v / c2) +
-///   eps)
+///   slow <- b slow + (1 - b) g
+///   p <- p (1 - lr weight_decay) - lr (m / c1 + a slow) / (sqrt(v / c2) + eps)
 ///
 /// a rises linearly to alpha in t_alpha steps. In t_beta3 steps b goes from b1 to b3, linearly in 1 / ln(b).
 struct AdEmaMix : Rule {

@@ -81,7 +81,7 @@ struct Matrix : Rule {
 
     template <class V>
     SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
-      V d = c.l2 != 0 ? e.grad + c.l2 * e.weight : e.grad;
+      V d = grad_with_l2(e, c.l2);
       if (c.has_momentum) {
         const V m = e.state[0] = c.momentum(e.state[0], d);
         d = c.nesterov ? c.momentum(m, d) : m;

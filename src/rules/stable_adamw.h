@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rules/rule.h"
+#include "rules/adam.h"
 
 namespace schuss::rules {
 
@@ -73,17 +73,7 @@ struct StableAdamW : Rule {
     c.decay = float(1 - (o.decouple_lr ? rate / o.max_lr : rate) * step.weight_decay);
   }
 
-  struct Update {
-    static constexpr Access kAccess = {.grad = false, .reads = kField0 | kField1, .writes = kWeight};
-
-    template <class V>
-    SCHUSS_INLINE static void run(Element<V>& e, const Coefficients& c) {
-      e.keep = c.decay;
-      e.change = c.rate * e.state[0] / (lane::sqrt(e.state[1]) + c.eps);
-    }
-  };
-
-  using Passes = TypeList<Moments, Update>;
+  using Passes = TypeList<Moments, UpdateFromMoments>;
 };
 
 }  // namespace schuss::rules
