@@ -37,9 +37,9 @@ class CpuBackend final : public Backend {
   }
   bool capturing() override { return false; }
 
-  void cut(Job& job, const KernelKey& variant) const override {
+  void cut(Job& job, const KernelKey& key) const override {
     cut_evenly(job, kChunk);
-    if (!variant.factored) return;
+    if (!key.factored) return;
     // Tall bands keep the partial sums of the columns small beside the tensor.
     job.strip_columns = cpu::kMaxStrip;
     job.band_rows = greater<i64>(128, lesser<i64>(job.band_rows, 1024));
@@ -49,18 +49,18 @@ class CpuBackend final : public Backend {
     for (const RuleInfo* rule : rules) load(*rule, 0);
   }
 
-  void prepare(const KernelKey& variant, const RuleInfo& rule) override {
+  void prepare(const KernelKey& key, const RuleInfo& rule) override {
     if (!set_) set_ = cpu::chosen_set();
-    if (rule.code && !variant.measure) load(rule, cpu::loops_for(variant));
+    if (rule.code && !key.measure) load(rule, cpu::loops_for(key));
   }
 
   void run(std::span<const Command> commands) override {
     for (const Command& c : commands) {
       if (c.is_sweep) {
-        const bool is_built_in = c.variant.rule < rules::All::kSize;
-        const auto* module = is_built_in ? nullptr : modules_.at({c.variant.rule, cpu::loops_for(c.variant)});
+        const bool is_built_in = c.key.rule < rules::All::kSize;
+        const auto* module = is_built_in ? nullptr : modules_.at({c.key.rule, cpu::loops_for(c.key)});
         const cpu::Kernel kernel = set_.value().kernel;
-        for_each(c.launch.chunks, 2, [&](i64 chunk) { kernel(c.variant, module, c.launch, chunk); });
+        for_each(c.launch.chunks, 2, [&](i64 chunk) { kernel(c.key, module, c.launch, chunk); });
         continue;
       }
       for (i32 i = 0; c.stage == Stage::kDecide && i < c.launch.tensor_count; ++i) {

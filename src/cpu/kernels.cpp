@@ -20,12 +20,12 @@ SCHUSS_INLINE const Job& job_of(const Launch& l, i64 chunk) {
   return own ? l.jobs[chunk] : l.job_of(chunk);
 }
 
-void measure(const KernelKey& variant, const Launch& l, i64 number) {
+void measure(const KernelKey& key, const Launch& l, i64 number) {
   const Job& job = job_of(l, number);
   const Chunk chunk = job.chunk(number);
-  TypeList<formats::Fp32, formats::Bf16, formats::Fp16>::at(variant.grad, [&]<class Codec>(Codec) {
+  TypeList<formats::Fp32, formats::Bf16, formats::Fp16>::at(key.grad, [&]<class Codec>(Codec) {
     const auto* words = static_cast<const typename Codec::Word*>(l.grads[job.tensor]) + chunk.column;
-    if (variant.summarise == 0) {
+    if (key.summarise == 0) {
       l.partial(column::kGrad, number) = sum_of_squares<Codec>(words, chunk.columns);
       return;
     }
@@ -49,38 +49,38 @@ PassLoops built_in_loops(const KernelKey& key, const TensorStep& step) {
 /// One chunk of one pass.
 class Sweep {
  public:
-  Sweep(const KernelKey& variant, const RuleModule* module, const Launch& launch, i64 number)
-      : v_(variant),
+  Sweep(const KernelKey& key, const RuleModule* module, const Launch& launch, i64 number)
+      : key_(key),
         l_(launch),
         number_(number),
         job_(job_of(launch, number)),
         tensor_(launch.tensors[job_.tensor]),
         step_(launch.tensor_steps[tensor_.id]),
-        loops_((module != nullptr ? module->loops : built_in_loops)(variant, step_)),
-        grad_(Stream::of(variant.grad)) {
+        loops_((module != nullptr ? module->loops : built_in_loops)(key, step_)),
+        grad_(Stream::of(key.grad)) {
     for (int p = 0; p < kPlanes; ++p) {
-      if (has(v_.reads, p)) {
-        streams_[p] = Stream::of(v_.planes[p]);
-        noisy_ |= has(v_.writes, p) && streams_[p].noisy;
+      if (has(key_.reads, p)) {
+        streams_[p] = Stream::of(key_.planes[p]);
+        noisy_ |= has(key_.writes, p) && streams_[p].noisy;
       } else if (has(loops_.access.reads | loops_.access.writes, p)) {
         clear(values_[p], kBlock);  // The pass reads it, but nothing comes of that.
       }
-      if (has(v_.summarise, p)) summaries_[p] = Summary::empty();
+      if (has(key_.summarise, p)) summaries_[p] = Summary::empty();
     }
-    if (v_.has_update_norm()) update_squares_ = {};
+    if (key_.has_update_norm()) update_squares_ = {};
     if (loops_.access.line_factors) clear(columns_, kBlock);
   }
 
   void run() {
-    if (!step_.active && v_.summarise == 0) return;
+    if (!step_.active && key_.summarise == 0) return;
     Chunk chunk = job_.chunk(number_);
-    if (!v_.factored && chunk.is_run_of_tiles(tensor_)) {
+    if (!key_.factored && chunk.is_run_of_tiles(tensor_)) {
       chunk.columns *= chunk.rows;
       chunk.rows = 1;
     }
-    if (modify_ != nullptr && step_.active && !v_.is_dry_run())
+    if (modify_ != nullptr && step_.active && !key_.is_dry_run())
       factors_ = modifier_factors(l_, tensor_, chunk.matrix);
-    const bool line_sums = v_.factored && loops_.access.line_sums && step_.active;
+    const bool line_sums = key_.factored && loops_.access.line_sums && step_.active;
     if (line_sums) clear(column_sums_, ceil_div(chunk.columns, kWidth) * kWidth);
     for (i64 row = chunk.row; row < chunk.row + chunk.rows; ++row) {
       Sum row_sum = {};
@@ -109,10 +109,10 @@ class Sweep {
       __builtin_memcpy(l_.line_partials + job_.column_partial(chunk.matrix, chunk.column, chunk.band),
                        column_sums_, chunk.columns * sizeof(float));
     }
-    for (int s = 0; s < v_.sums; ++s) l_.partial(column::kRuleSums + s, number_) = sums_[s].total();
-    if (v_.has_update_norm()) l_.partial(column::kUpdateSquares, number_) = update_squares_.total();
+    for (int s = 0; s < key_.sums; ++s) l_.partial(column::kRuleSums + s, number_) = sums_[s].total();
+    if (key_.has_update_norm()) l_.partial(column::kUpdateSquares, number_) = update_squares_.total();
     for (int p = 0; p < kPlanes; ++p) {
-      if (has(v_.summarise, p)) summaries_[p].write(l_, column::of_plane(p), number_);
+      if (has(key_.summarise, p)) summaries_[p].write(l_, column::of_plane(p), number_);
     }
   }
 
@@ -132,9 +132,9 @@ class Sweep {
     Operands o = {.columns = columns_, .terms = {terms_[0], terms_[1], terms_[2]}, .line = line_};
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
-      const bool fetched = has(v_.reads, p) && (p > 0 || !direct);
-      o.planes[p] = fetched ? fetch(streams_[p], v_.planes[p], tensor_.planes[p], values_[p]) : values_[p];
-      if (has(v_.summarise, p)) summaries_[p].add<formats::Fp32, false>(o.planes[p], count);
+      const bool fetched = has(key_.reads, p) && (p > 0 || !direct);
+      o.planes[p] = fetched ? fetch(streams_[p], key_.planes[p], tensor_.planes[p], values_[p]) : values_[p];
+      if (has(key_.summarise, p)) summaries_[p].add<formats::Fp32, false>(o.planes[p], count);
     }
     if (!step_.active) return;
     const Plane grad = {const_cast<void*>(l_.grads[job_.tensor])};
@@ -144,10 +144,10 @@ class Sweep {
       o.offset = tile.offset;
     } else {
       o.weight = {o.planes[0]};
-      if (loops_.access.grad || (v_.modifiers & modifiers::kCaution) != 0)
-        o.grad = {fetch(grad_, v_.grad, grad, grads_)};
+      if (loops_.access.grad || (key_.modifiers & modifiers::kCaution) != 0)
+        o.grad = {fetch(grad_, key_.grad, grad, grads_)};
     }
-    if (v_.factored && loops_.access.line_factors) {
+    if (key_.factored && loops_.access.line_factors) {
       o.row = l_.line_factors[tile.row_line];
       if (whole_lines) {
         o.columns = l_.line_factors + tile.column_line;
@@ -157,7 +157,7 @@ class Sweep {
     }
     if (modify_ != nullptr) {
       const Plane average = {tensor_.average};
-      const bool averages = (v_.modifiers & modifiers::kAverage) != 0;
+      const bool averages = (key_.modifiers & modifiers::kAverage) != 0;
       Modified modified = {.weight = o.planes[0],
                            .average = averages ? fetch(fp32_, formats::kFp32, average, average_) : nullptr,
                            .grad = static_cast<const float*>(o.grad.words),
@@ -165,25 +165,25 @@ class Sweep {
                            .terms = {terms_[0], terms_[1], terms_[2]}};
       o.keep = &modified.keep;
       o.outputs[0] = change_;
-      for (int p = 1; p < kPlanes; ++p) o.outputs[p] = v_.is_dry_run() ? values_[p] : o.planes[p];
+      for (int p = 1; p < kPlanes; ++p) o.outputs[p] = key_.is_dry_run() ? values_[p] : o.planes[p];
       loops_.general(o, count, step_);
       modify_(modified, count, step_, factors_);
-      if (v_.has_update_norm()) add_squares(change_, count, update_squares_);
+      if (key_.has_update_norm()) add_squares(change_, count, update_squares_);
       if (modified.average == average_) fp32_.encode(average, tile, count, average_, nullptr);
     } else {
       (direct ? loops_.direct : loops_.general)(o, count, step_);
     }
-    for (int s = 0; s < v_.sums; ++s) add_terms(terms_[s], count, sums_[s]);
+    for (int s = 0; s < key_.sums; ++s) add_terms(terms_[s], count, sums_[s]);
     if (noisy_) draw_noise(noise_, tile.position, drawn_);
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
-      if (has(v_.writes, p) && o.planes[p] == values_[p]) {
+      if (has(key_.writes, p) && o.planes[p] == values_[p]) {
         streams_[p].encode(tensor_.planes[p], tile, count, values_[p], drawn_);
       }
     }
   }
 
-  const KernelKey& v_;
+  const KernelKey& key_;
   const Launch& l_;
   const i64 number_;
   const Job& job_;
@@ -192,7 +192,7 @@ class Sweep {
   const formats::Noise noise_ = formats::Noise::of(step_.noise_key);
 
   const PassLoops loops_;
-  const Modifier modify_ = modifier_for(v_.modifiers);
+  const Modifier modify_ = modifier_for(key_.modifiers);
   modifiers::Factors factors_;
   const Stream fp32_ = Stream::of(formats::kFp32);
   Stream grad_, streams_[kPlanes] = {};
@@ -209,9 +209,9 @@ class Sweep {
 
 }  // namespace
 
-void SCHUSS_SWEEP(const KernelKey& variant, const RuleModule* module, const Launch& launch, i64 chunk) {
-  if (variant.measure) return measure(variant, launch, chunk);
-  Sweep(variant, module, launch, chunk).run();
+void SCHUSS_SWEEP(const KernelKey& key, const RuleModule* module, const Launch& launch, i64 chunk) {
+  if (key.measure) return measure(key, launch, chunk);
+  Sweep(key, module, launch, chunk).run();
 }
 
 }  // namespace schuss::cpu

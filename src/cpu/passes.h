@@ -61,13 +61,14 @@ void run_pass(const Operands& operands, int count, const TensorStep& step) {
 
 /// The pass for whole tiles of the usual bf16 formats, which it decodes while its divisions are under way.
 template <class Rule, class Pass>
-Runner direct_runner(const KernelKey& v) {
+Runner direct_runner(const KernelKey& key) {
   using formats::Bf16, formats::Split;
   if constexpr (Pass::kAccess.grad && has(Pass::kAccess.writes, 0)) {
-    if (v.grad != formats::kBf16 || !has(v.reads, 0) || v.summarise != 0 || v.sums > 0) return nullptr;
-    if (v.planes[0] == formats::kStochasticBf16) return run_pass<Rule, Pass, false, Bf16, Bf16>;
-    if (v.planes[0] == formats::kSplit16) return run_pass<Rule, Pass, false, Split<i16>, Bf16>;
-    if (v.planes[0] == formats::kSplit8) return run_pass<Rule, Pass, false, Split<i8>, Bf16>;
+    if (key.grad != formats::kBf16 || !has(key.reads, 0) || key.summarise != 0 || key.sums > 0)
+      return nullptr;
+    if (key.planes[0] == formats::kStochasticBf16) return run_pass<Rule, Pass, false, Bf16, Bf16>;
+    if (key.planes[0] == formats::kSplit16) return run_pass<Rule, Pass, false, Split<i16>, Bf16>;
+    if (key.planes[0] == formats::kSplit8) return run_pass<Rule, Pass, false, Split<i8>, Bf16>;
   }
   return nullptr;
 }

@@ -31,19 +31,19 @@ class CudaBackend final : public Backend {
     return status != 0;
   }
 
-  void cut(Job& job, const KernelKey& variant) const override {
+  void cut(Job& job, const KernelKey& key) const override {
     // A rule's own sums keep their order under any tuning. Statistics cost a block time at its end.
-    cut_evenly(job, variant.measure     ? options_.measure_chunk
-                    : variant.sums != 0 ? 16384
-                                        : options_.update_chunk * (variant.summarise != 0 ? 2 : 1));
-    if (!variant.factored) return;
+    cut_evenly(job, key.measure     ? options_.measure_chunk
+                    : key.sums != 0 ? 16384
+                                    : options_.update_chunk * (key.summarise != 0 ? 2 : 1));
+    if (!key.factored) return;
     job.strip_columns = formats::kBlock;
     job.band_rows = 128;
   }
 
-  void prepare(const KernelKey& variant, const RuleInfo& /*rule*/) override {
+  void prepare(const KernelKey& key, const RuleInfo& /*rule*/) override {
     const Gpu::Scope scope(gpu_);
-    gpu_.sweep_kernel(variant, options_.blocks_per_sm, rules_);
+    gpu_.sweep_kernel(key, options_.blocks_per_sm, rules_);
   }
 
   void prepare_rules(CompiledRules rules) override {
@@ -61,7 +61,7 @@ class CudaBackend final : public Backend {
       int stage = static_cast<int>(command.stage);
       void* arguments[] = {&launch, &stage};
       const Function kernel =
-          command.is_sweep ? gpu_.sweep_kernel(command.variant, options_.blocks_per_sm) : stages_;
+          command.is_sweep ? gpu_.sweep_kernel(command.key, options_.blocks_per_sm) : stages_;
       const auto blocks = static_cast<unsigned>(command.is_sweep ? launch.chunks : command.teams);
       driver().check(
           driver().cuLaunchKernel(kernel, blocks, 1, 1, kThreads, 1, 1, 0, stream_, arguments, nullptr),
@@ -114,8 +114,7 @@ std::vector<std::string> cache_cuda_kernels(std::span<const KernelKey> sweeps, C
   std::vector<cuda::Source> sources;
   sources.reserve(sweeps.size() + 1);
   const int blocks_per_sm = cuda::LaunchOptions::from_environment().blocks_per_sm;
-  for (const KernelKey& variant : sweeps)
-    sources.push_back(cuda::Source::of_sweep(variant, blocks_per_sm, rules));
+  for (const KernelKey& key : sweeps) sources.push_back(cuda::Source::of_sweep(key, blocks_per_sm, rules));
   // Last, since it takes the longest, and a cache that cannot be written should be named before that.
   sources.push_back(cuda::Source::of_stages(rules));
   std::vector<std::string> files;

@@ -15,7 +15,7 @@ struct Source {
   std::string name, text;
   bool has_user_rules = false;
 
-  static Source of_sweep(const KernelKey& variant, int blocks_per_sm = 0, CompiledRules rules = {});
+  static Source of_sweep(const KernelKey& key, int blocks_per_sm = 0, CompiledRules rules = {});
   static Source of_stages(CompiledRules rules);
 };
 

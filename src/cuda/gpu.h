@@ -28,7 +28,7 @@ class Gpu {
   static Gpu& at(int index);
 
   // These need a Scope. A sweep needs its rule only when it is first asked for.
-  Function sweep_kernel(const KernelKey& variant, int blocks_per_sm, CompiledRules rules = {});
+  Function sweep_kernel(const KernelKey& key, int blocks_per_sm, CompiledRules rules = {});
   Function stage_kernel(CompiledRules rules);
   /// Copies through pinned memory that is not used again before the copy has run, and never if `captured`.
   void upload(void* to, const void* from, std::size_t bytes, Stream stream, bool captured);

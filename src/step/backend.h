@@ -16,7 +16,7 @@ namespace schuss {
 /// A sweep over `launch.chunks` chunks, or a stage for `teams` teams.
 struct Command {
   bool is_sweep = false;
-  KernelKey variant = {};
+  KernelKey key = {};
   Stage stage = Stage::kDecide;
   i64 teams = 1;
   Launch launch = {};
@@ -32,9 +32,9 @@ class Backend {
   [[nodiscard]] virtual bool capturing() = 0;
 
   /// Sets `band_rows` and `strip_columns` from `extents`. Strips are whole blocks wide.
-  virtual void cut(Job& job, const KernelKey& variant) const = 0;
+  virtual void cut(Job& job, const KernelKey& key) const = 0;
   /// Does whatever could fail before a sweep can run.
-  virtual void prepare(const KernelKey& variant, const RuleInfo& rule) = 0;
+  virtual void prepare(const KernelKey& key, const RuleInfo& rule) = 0;
   /// The same for the stages that follow, in which these rules may occur beside the built-in ones.
   virtual void prepare_rules(CompiledRules rules) = 0;
   virtual void run(std::span<const Command> commands) = 0;

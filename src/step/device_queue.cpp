@@ -132,7 +132,7 @@ DeviceQueue::Jobs DeviceQueue::sweep(const KernelKey& key, std::span<const Job* 
   if (listed.chunks > 0) {
     stage(Stage::kDecide, listed).columns = columns;
     commands_.back().is_sweep = true;
-    commands_.back().variant = key;
+    commands_.back().key = key;
   }
   if (key.is_dry_run()) {
     stage(Stage::kFoldMatrices, listed).columns = columns;
