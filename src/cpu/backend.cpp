@@ -46,11 +46,11 @@ class CpuBackend final : public Backend {
   }
 
   void prepare_rules(CompiledRules rules) override {
+    if (!set_) set_ = cpu::chosen_set();
     for (const RuleInfo* rule : rules) load(*rule, 0);
   }
 
   void prepare(const KernelKey& key, const RuleInfo& rule) override {
-    if (!set_) set_ = cpu::chosen_set();
     if (rule.code && !key.measure) load(rule, cpu::loops_for(key));
   }
 
@@ -84,9 +84,8 @@ class CpuBackend final : public Backend {
   static constexpr i64 kChunk = 1 << 16;
 
   void load(const RuleInfo& rule, u32 loops) {
-    if (!set_) set_ = cpu::chosen_set();
     if (!modules_.contains({rule.id, loops}))
-      modules_[{rule.id, loops}] = &cpu::load_module(rule, *set_, loops);
+      modules_[{rule.id, loops}] = &cpu::load_module(rule, set_.value(), loops);
   }
 
   /// On the calling thread alone if there are fewer than `worth_threads` items.
@@ -112,7 +111,7 @@ class CpuBackend final : public Backend {
     }
   }
 
-  std::optional<cpu::InstructionSet> set_;
+  std::optional<cpu::InstructionSet> set_;  ///< Chosen at the first step.
   Modules modules_;
   int threads_ = 1;
   Notices notices_ = {};

@@ -33,10 +33,11 @@ class Backend {
 
   /// Sets `band_rows` and `strip_columns` from `extents`. Strips are whole blocks wide.
   virtual void cut(Job& job, const KernelKey& key) const = 0;
-  /// Does whatever could fail before a sweep can run.
-  virtual void prepare(const KernelKey& key, const RuleInfo& rule) = 0;
-  /// The same for the stages that follow, in which these rules may occur beside the built-in ones.
+  /// Does whatever could fail before the stages can run, with these rules beside the built-in ones. Each step
+  /// calls it before `prepare`.
   virtual void prepare_rules(CompiledRules rules) = 0;
+  /// The same for a sweep.
+  virtual void prepare(const KernelKey& key, const RuleInfo& rule) = 0;
   virtual void run(std::span<const Command> commands) = 0;
 
   /// Ordered with `run`, and does not wait. `from` may be reused at once.
