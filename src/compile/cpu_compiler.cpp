@@ -78,8 +78,9 @@ fs::path private_cache() {
 class TemporaryFolder {
  public:
   TemporaryFolder() {
-    std::string name = fs::temp_directory_path() / "schuss-XXXXXX";
-    if (mkdtemp(name.data()) == nullptr)
+    std::error_code failure;
+    std::string name = fs::temp_directory_path(failure) / "schuss-XXXXXX";
+    if (failure || mkdtemp(name.data()) == nullptr)
       throw Error("no temporary folder could be made. Set TMPDIR to a folder that can be written.");
     path_ = name;
   }
@@ -119,7 +120,8 @@ fs::path build(Words command, const std::string& source, const std::string& flag
   fs::path library = folder / "module.so";
   for (const Header& header : embedded_headers()) write_file(folder / header.name, header.text);
   write_file(folder / "module.cpp", source);
-  const std::string compiler = command.back();
+  std::string compiler;
+  for (const std::string& word : command) compiler += (compiler.empty() ? "" : " ") + word;
   for (const std::string& flag : split(flags, ' ')) command.push_back(flag);
   command.insert(command.end(), {"-I", folder, folder / "module.cpp", "-o", library});
   if (run(command, folder / "log") && fs::exists(library)) return library;

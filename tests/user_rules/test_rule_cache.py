@@ -68,7 +68,8 @@ def test_no_number_compiles_again_and_no_name_reaches_the_compiler(compilations)
     [
         ("PATH", "/nowhere", r"no C\+\+ compiler on the PATH. Install g\+\+"),
         ("CXX", "no-such-compiler", "CXX is 'no-such-compiler', which is no program"),
-        ("CXX", "false", "false' has failed. Set CXX"),
+        ("CXX", "false -m64", "false -m64' has failed. Set CXX"),
+        ("TMPDIR", "/nowhere", "Set TMPDIR to a folder that can be written"),
     ],
 )
 def test_without_a_compiler_nothing_changes(variable, value, message, tmp_path, monkeypatch):
