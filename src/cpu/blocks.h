@@ -1,4 +1,4 @@
-/// A tile's noise, and its way from upper halves to 8-bit codes, in lanes of 16 bits. Part of kernels.cpp.
+/// A tile's noise, and its way from upper halves to 8-bit codes, in lanes of 16 bits.
 #pragma once
 
 #include "formats/formats.h"

@@ -1,4 +1,4 @@
-/// A pass over whole tiles with 8-bit state, from stored words to stored words. Part of kernels.cpp.
+/// A pass over whole tiles with 8-bit state, from stored words to stored words.
 ///
 /// Such a pass is bound by instructions and not by memory. This one decodes inside the rule's loop and keeps
 /// only the upper halves of the new state, which takes about half as many as a loop for each codec does. Its

@@ -6,6 +6,8 @@
 /// for 8-bit state.
 #include "cpu/kernels.h"
 
+#include "cpu/codec_loops.h"
+#include "cpu/modifier_loops.h"
 #include "cpu/rule_loops.h"
 #include "cpu/summary.h"
 #include "decide/modifier_stages.h"
@@ -57,11 +59,11 @@ class Sweep {
         tensor_(launch.tensors[job_.tensor]),
         step_(launch.tensor_steps[tensor_.id]),
         loops_((module != nullptr ? module->loops : built_in_loops)(key, step_)),
-        grad_(Stream::of(key.grad)) {
+        grad_codec_(CodecLoops::of(key.grad)) {
     for (int p = 0; p < kPlanes; ++p) {
       if (has(key_.reads, p)) {
-        streams_[p] = Stream::of(key_.planes[p]);
-        noisy_ |= has(key_.writes, p) && streams_[p].noisy;
+        codecs_[p] = CodecLoops::of(key_.planes[p]);
+        noisy_ |= has(key_.writes, p) && codecs_[p].noisy;
       } else if (has(loops_.access.reads | loops_.access.writes, p)) {
         clear(values_[p], kBlock);  // The pass reads it, but nothing comes of that.
       }
@@ -121,11 +123,37 @@ class Sweep {
     __builtin_memset(values, 0, count * sizeof(float));
   }
 
+  /// The values where they lie if they need no padding, or else a padded copy in `buffer`.
+  SCHUSS_INLINE static float* padded(float* values, int count, float* buffer) {
+    if (count % kLanes == 0) return values;
+    decode<formats::Fp32>({values}, {}, count, buffer);
+    return buffer;
+  }
+
+  /// The pass leaves its change in a buffer, and the modifiers' loop takes it from there.
+  SCHUSS_INLINE void run_modified(Operands& o, const Tile& tile, int count) {
+    Modified modified = {.weight = o.planes[0],
+                         .grad = static_cast<const float*>(o.grad.words),
+                         .change = change_,
+                         .terms = {terms_[0], terms_[1], terms_[2]}};
+    if ((key_.modifiers & modifiers::kAverage) != 0)
+      modified.average = padded(tensor_.average + tile.offset, count, average_);
+    o.keep = &modified.keep;
+    o.outputs[0] = change_;
+    for (int p = 1; p < kPlanes; ++p) o.outputs[p] = key_.is_dry_run() ? values_[p] : o.planes[p];
+    loops_.general(o, count, step_);
+    modify_(modified, count, step_, factors_);
+    if (key_.has_update_norm()) add_squares(change_, count, update_squares_);
+    if (modified.average == average_)
+      __builtin_memcpy(tensor_.average + tile.offset, average_, count * sizeof(float));
+  }
+
   SCHUSS_INLINE void run_tile(const Tile& tile, int count) {
-    const bool whole_lines = count % kLanes == 0;
-    const auto fetch = [&](const Stream& stream, formats::Format format, const Plane& plane, float* buffer) {
-      if (format == formats::kFp32 && whole_lines) return static_cast<float*>(plane.words) + tile.offset;
-      stream.decode(plane, tile, count, buffer);
+    const auto fetch = [&](const CodecLoops& codec, formats::Format format, const Plane& plane,
+                           float* buffer) {
+      if (format == formats::kFp32)
+        return padded(static_cast<float*>(plane.words) + tile.offset, count, buffer);
+      codec.decode(plane, tile, count, buffer);
       return buffer;
     };
     const bool direct = loops_.direct != nullptr && count == kBlock;
@@ -133,7 +161,7 @@ class Sweep {
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
       const bool fetched = has(key_.reads, p) && (p > 0 || !direct);
-      o.planes[p] = fetched ? fetch(streams_[p], key_.planes[p], tensor_.planes[p], values_[p]) : values_[p];
+      o.planes[p] = fetched ? fetch(codecs_[p], key_.planes[p], tensor_.planes[p], values_[p]) : values_[p];
       if (has(key_.summarise, p)) summaries_[p].add<formats::Fp32, false>(o.planes[p], count);
     }
     if (!step_.active) return;
@@ -145,31 +173,14 @@ class Sweep {
     } else {
       o.weight = {o.planes[0]};
       if (loops_.access.grad || (key_.modifiers & modifiers::kCaution) != 0)
-        o.grad = {fetch(grad_, key_.grad, grad, grads_)};
+        o.grad = {fetch(grad_codec_, key_.grad, grad, grads_)};
     }
     if (key_.factored && loops_.access.line_factors) {
       o.row = l_.line_factors[tile.row_line];
-      if (whole_lines) {
-        o.columns = l_.line_factors + tile.column_line;
-      } else {
-        decode<formats::Fp32>({l_.line_factors}, {.offset = tile.column_line}, count, columns_);
-      }
+      o.columns = padded(l_.line_factors + tile.column_line, count, columns_);
     }
     if (modify_ != nullptr) {
-      const Plane average = {tensor_.average};
-      const bool averages = (key_.modifiers & modifiers::kAverage) != 0;
-      Modified modified = {.weight = o.planes[0],
-                           .average = averages ? fetch(fp32_, formats::kFp32, average, average_) : nullptr,
-                           .grad = static_cast<const float*>(o.grad.words),
-                           .change = change_,
-                           .terms = {terms_[0], terms_[1], terms_[2]}};
-      o.keep = &modified.keep;
-      o.outputs[0] = change_;
-      for (int p = 1; p < kPlanes; ++p) o.outputs[p] = key_.is_dry_run() ? values_[p] : o.planes[p];
-      loops_.general(o, count, step_);
-      modify_(modified, count, step_, factors_);
-      if (key_.has_update_norm()) add_squares(change_, count, update_squares_);
-      if (modified.average == average_) fp32_.encode(average, tile, count, average_, nullptr);
+      run_modified(o, tile, count);
     } else {
       (direct ? loops_.direct : loops_.general)(o, count, step_);
     }
@@ -178,7 +189,7 @@ class Sweep {
     SCHUSS_UNROLL
     for (int p = 0; p < kPlanes; ++p) {
       if (has(key_.writes, p) && o.planes[p] == values_[p]) {
-        streams_[p].encode(tensor_.planes[p], tile, count, values_[p], drawn_);
+        codecs_[p].encode(tensor_.planes[p], tile, count, values_[p], drawn_);
       }
     }
   }
@@ -194,8 +205,7 @@ class Sweep {
   const PassLoops loops_;
   const Modifier modify_ = modifier_for(key_.modifiers);
   modifiers::Factors factors_;
-  const Stream fp32_ = Stream::of(formats::kFp32);
-  Stream grad_, streams_[kPlanes] = {};
+  CodecLoops grad_codec_, codecs_[kPlanes] = {};
   bool noisy_ = false;
 
   Sum sums_[rules::kMaxSums] = {};

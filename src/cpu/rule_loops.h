@@ -1,5 +1,5 @@
 /// Builds a rule's loops: in kernels.cpp for the built-in rules, and in a module of its own for a user's.
-/// Codecs, noise, sums, modifiers and threads are no part of a module.
+/// A module has no threads, and none of the loops for codecs, sums and modifiers.
 #pragma once
 
 #include "cpu/int8_pass.h"
