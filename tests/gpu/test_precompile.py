@@ -18,7 +18,6 @@ from schuss.cli import app
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with a CUDA build of torch")
 
-# By default, the other two are only checked for spills, which compiles the kernels of AdamW for them.
 MAINLY_SM_90 = [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))]
 # Kept between runs. A file's name has a digest of its source.
 LASTING_CACHE = Path(__file__).parents[2] / "build" / "kernels"
@@ -45,6 +44,10 @@ OTHERS = [
     ),
     *(({"rule": rule}, "float32") for rule in ("ademamix", "stableadamw", "radamschedulefree", "prodigy")),
 ]
+# The quick C++ tests in tests/cuda compile every rule and format with NVRTC too, for sm_90.
+mainly_adamw = pytest.mark.parametrize(
+    "cases", [pytest.param(ADAMW, id="adamw"), pytest.param(OTHERS, id="others", marks=pytest.mark.slow)]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -74,18 +77,17 @@ def precompile(*arguments):
     return CliRunner().invoke(app, ["precompile", *map(str, arguments)], catch_exceptions=False)
 
 
+@mainly_adamw
 @pytest.mark.parametrize("architecture", MAINLY_SM_90)
-def test_every_rule_and_format_compiles(architecture):
-    files = compiled(architecture, ADAMW + OTHERS)
+def test_every_rule_and_format_compiles(architecture, cases):
+    files = compiled(architecture, cases)
     assert kernel_name(files[0]) == "schuss_stage"
     for file in files:
         assert f".text.{kernel_name(file)}\0".encode() in file.read_bytes()
     assert sass.run("cuobjdump", "--list-elf", files[-1]).strip().endswith(f".sm_{architecture}.cubin")
 
 
-@pytest.mark.parametrize(
-    "cases", [pytest.param(ADAMW, id="adamw"), pytest.param(OTHERS, id="others", marks=pytest.mark.slow)]
-)
+@mainly_adamw
 def test_the_kernels_compile_with_the_oldest_nvrtc(cases):
     """Its front end crashes on constructs that later ones accept."""
     folder = Path(sys.prefix) / "old-nvrtc" / "nvidia" / "cuda_nvrtc" / "lib"
