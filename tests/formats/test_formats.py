@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 
 import pytest
 import torch
@@ -120,6 +121,33 @@ def test_the_second_moment_decays_though_each_step_moves_it_by_less_than_a_code(
     after = opt.plain_state_dict()["state"][0]["exp_avg_sq"]
     assert float(after.sum() / before.sum()) == pytest.approx(0.999**500, rel=0.01)
     assert (after > 0).all()
+
+
+def test_a_block_of_many_octaves_has_the_error_of_three_mantissa_bits_and_no_bias(device):
+    grad = torch.randn(64, 1024).sign() * 2 ** (-12 * torch.rand(64, 1024))
+    _, opt = steps_with(grad, 1, torch.zeros(64, 1024, device=device), state_dtype="int8")
+    error = opt.plain_state_dict()["state"][0]["exp_avg"] / (0.1 * grad) - 1
+    # Rounding at random has a variance of gap^2 / 6, and over an octave 1 / x^2 averages 3 / (8 ln 2).
+    assert float(error.std()) == pytest.approx(2**-3 * math.sqrt(3 / (8 * math.log(2)) / 6), rel=0.02)
+    assert abs(error.mean()) < 1e-3
+
+
+def test_int8_stays_nearer_to_fp32_than_bitsandbytes_where_gradients_differ_in_scale():
+    """Its codes are finer than ours near a block's largest value, and coarser far below that."""
+    bnb = pytest.importorskip("bitsandbytes")
+    exact, ours, theirs = params = [torch.nn.Parameter(torch.zeros(16, 256)) for _ in range(3)]
+    optimizers = [
+        schuss.AdamW([exact]),
+        schuss.AdamW([ours], state_dtype="int8"),
+        bnb.optim.AdamW8bit([theirs]),
+    ]
+    scales = torch.randn(16, 256).exp()
+    for _ in range(30):
+        grad = scales * torch.randn(16, 256)
+        for p, opt in zip(params, optimizers, strict=True):
+            p.grad = grad.clone()
+            opt.step()
+    assert (ours - exact).norm() < (theirs - exact).norm()
 
 
 @pytest.mark.parametrize(

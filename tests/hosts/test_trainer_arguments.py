@@ -107,8 +107,9 @@ def test_8_bit_names_train_as_bitsandbytes_does_and_resume_its_run(trainers, opt
     taken_over = run(trainers.ours, resume=checkpoint)
     ours = run(trainers.ours, save_strategy="steps")
 
-    # Each is judged by the run that does not round. Rounding at random, as ours does, has up to twice the
-    # error of rounding to the nearest. In return it has no bias.
+    # Each is judged by the run that does not round. Rounding at random has sqrt(2) times the error of
+    # rounding to the nearest. The rest of the factor is for our coarser codes near a block's largest value,
+    # and depends on the gradients. tests/formats has the error that follows from the format alone.
     error = distance(weights(stock), exact)
     assert error < 0.2 * distance(dict(wide().named_parameters()), exact)
     assert distance(weights(ours), exact) < 2 * error
