@@ -64,13 +64,13 @@ def build(kind, recipe, dtype=torch.float32):
 
 
 def results(opt):
-    found = {}
+    found, options = {}, opt.param_groups[0]
     for number, p in enumerate(parameters_of(opt)):
         found[f"{number}.weight"] = whole(p).clone()
         found[f"{number}.master"] = whole(opt.master_weight(p))
-        if opt.defaults.get("ema_decay"):
+        if options.get("ema_decay"):
             found[f"{number}.average"] = whole(opt.averaged_weight(p))
-    state = opt.full_state_dict()["state"]
+    state = opt.full_state_dict()["state"] if options.get("hyperball") else {}
     return found | {f"{n}.R": own["hyperball_R"] for n, own in state.items() if "hyperball_R" in own}
 
 
@@ -104,9 +104,9 @@ def _masters_and_averages_are_read_and_written_alike(product):
                 opt.set_master_weight(p, read * 0.999)
             take_steps(opt, [2])
         opt, one = optimizers
-        if (kind, master) != ("strided", "stochastic"):  # Its noise follows the order of the ranks.
-            assert_same_bits(results(opt), results(one))
         before = results(opt)
+        if (kind, master) != ("strided", "stochastic"):  # Its noise follows the order of the ranks.
+            assert_same_bits(before, results(one))
         with opt.averaged_weights():
             for number, p in enumerate(parameters_of(opt)):
                 assert_same_bits(whole(p), before[f"{number}.average"].bfloat16())
@@ -137,7 +137,6 @@ def _their_state_is_resharded_or_starts_afresh(folder, product):
         schuss.save_checkpoint(folder / str(number), model, saver)
         model, loader = build(loading, recipe, torch.bfloat16)
         schuss.load_checkpoint(folder / str(number), model, loader)
-        loader.defaults["ema_decay"] = 0.75  # for `results`
         assert_same_bits(results(loader), results(saver))
 
     model, old = build("shard", {})
