@@ -7,8 +7,9 @@ import torch
 from torch.optim import lr_scheduler
 
 import schuss
-from checkpoints.runs import layer, through_a_file, through_dcp, train, warnings_of_schuss
+from checkpoints.runs import layer, through_dcp, train, warnings_of_schuss
 from released import test_format_1 as format_1
+from saving import through_a_file
 from support import assert_near, assert_same_bits, give_gradients, parameters_of, snapshot
 
 RAMP = {"shape": "linear", "start": 0.5, "end": 0.9, "length": 4}
