@@ -274,20 +274,23 @@ Settings::Settings(const Options& options, Dict* values)
   if (record.max_grad_norm_ratio != kUnset && record.grad_norm_beta == kUnset) {
     record.grad_norm_beta = default_norm_beta(options, *named);
   }
-  const auto share = [&](std::string_view key) {
+  for (const std::string_view key : kSharedKeys) {
+    if (const Value* value = option.find(key); value != nullptr && !value->is_none()) shared[key] = *value;
+  }
+  if (!rule->global_sums) return;
+  // Each group runs with its own value of these, so a default or None has to agree too.
+  for (const std::string_view key : kEstimateKeys) {
     const Value* value = option.find(key);
-    if (value != nullptr && !value->is_none()) shared[key] = *value;
-  };
-  std::ranges::for_each(kSharedKeys, share);
-  if (rule->global_sums) std::ranges::for_each(kEstimateKeys, share);
+    shared[key] = value != nullptr ? *value : rule_defaults(named->name).at(key);
+  }
 }
 
 SharedSettings shared_settings(std::span<const Settings* const> groups) {
   Dict stated;
   for (std::size_t i = 0; i < groups.size(); ++i) {
     for (const auto& [key, value] : groups[i]->shared) {
-      Value& known = stated[key];
-      if (known.is_none()) known = value;
+      if (stated.find(key) == nullptr) stated[key] = value;
+      const Value& known = stated.at(key);
       if (known == value || known.repr() == value.repr()) continue;
       throw Error("'" + key + "' holds for the whole optimizer, but is " + value.repr() + " in group " +
                   std::to_string(i) + " and " + known.repr() +

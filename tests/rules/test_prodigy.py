@@ -95,7 +95,8 @@ def test_a_negative_numerator_is_resumed(device):
     assert_same_bits(snapshot(run(resumed, [2])), snapshot(run(opt, [2])))
 
 
-def test_groups_must_agree_on_how_d_is_estimated():
+@pytest.mark.parametrize("key", ["d_coef", "beta3"])
+def test_groups_must_agree_on_how_d_is_estimated(key):
     first, second = zeros_in_groups()
-    with pytest.raises(ValueError, match="'d_coef' holds for the whole optimizer"):
-        schuss.Prodigy([first, {**second, "d_coef": 2.0}])
+    with pytest.raises(ValueError, match=f"'{key}' holds for the whole optimizer"):
+        schuss.Prodigy([first, {**second, key: 0.5}])
