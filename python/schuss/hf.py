@@ -86,12 +86,6 @@ class Trainer(transformers.Trainer):
                 "With 'deepspeed', its engine clips and steps, so a recipe cannot be followed. Leave it out "
                 f"and pass its config as 'recipe', which gives ZeRO-1. Otherwise {_STOCK}."
             )
-        # Under FSDP1, a run that accelerate resumes from a sharded checkpoint would silently differ.
-        if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
-            raise ValueError(
-                "schuss.hf.Trainer does not support FSDP1. Put 'version': 2 into 'fsdp_config', or "
-                "'fsdp_version: 2' into accelerate's config."
-            )
 
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
         self.state.max_steps = num_training_steps

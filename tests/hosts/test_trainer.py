@@ -277,19 +277,17 @@ def test_a_second_optimizer_is_refused(trainers):
         trainers.make(hf.Trainer, None, {}, optimizer_cls_and_kwargs=(schuss.AdamW, {}))
 
 
-@pytest.mark.parametrize(
-    ("engine", "message"),
-    [("deepspeed", r"'deepspeed'.*optimizer_cls_and_kwargs"), ("fsdp", r"FSDP1.*'version': 2")],
-)
-def test_deepspeed_and_fsdp1_are_refused_with_the_way_that_works(trainers, engine, message):
-    class OnAccelerator(transformers.Trainer):
-        def __init__(self, *args, **keywords):
-            super().__init__(*args, **keywords)
-            setattr(self, f"is_{engine}_enabled", True)  # as the arguments do, but only on an accelerator
-            self.accelerator = mock.Mock(**{"state.fsdp_plugin.fsdp_version": 1})
+def test_deepspeed_is_refused_with_the_way_that_works(trainers):
+    def set_up_for_deepspeed(trainer, *_, **__):
+        stock(trainer, *_, **__)
+        trainer.is_deepspeed_enabled = True  # as `deepspeed=` does, but only on an accelerator
 
-    with pytest.raises(ValueError, match=message):
-        trainers.make(hf.with_schuss(OnAccelerator), None, {})
+    stock = transformers.Trainer.__init__
+    with (
+        mock.patch.object(transformers.Trainer, "__init__", set_up_for_deepspeed),
+        pytest.raises(ValueError, match=r"'deepspeed'.*optimizer_cls_and_kwargs"),
+    ):
+        trainers.ours()
 
 
 def test_updates_during_backward_are_refused_under_a_loss_scaler(trainers, device):

@@ -1,12 +1,13 @@
 """schuss.hf.Trainer on two ranks. Functions with an underscore run on each."""
 
 import importlib.util
+import itertools
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from ranks import assert_same_on_all_ranks, on_ranks
 from support import assert_same_bits
@@ -28,18 +29,23 @@ def _under_ddp_it_trains_as_the_stock_trainer_does_and_resumes(trainers):
         dist.barrier()
 
 
-def _with_fsdp2(trainer, saving):
+def _with_fsdp(trainer, version, saving):
     """accelerate would do this for `fsdp=True`, but only on an accelerator."""
     from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 
     state = trainer.accelerator.state
     state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-    state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=saving)
+    state.device = PartialState().device = torch.device("cpu")  # FSDP1 takes "cpu:0" for another device
+    state.fsdp_plugin = plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=version, state_dict_type=saving, use_orig_params=version == 1 or None
+    )
+    if version == 1:  # From the CPU, it would return the same tensor for every moment.
+        plugin.state_dict_config.offload_to_cpu = plugin.optim_state_dict_config.offload_to_cpu = False
     trainer.is_fsdp_enabled = True
     return trainer
 
 
-def _under_fsdp2_it_trains_as_under_ddp_and_resumes(trainers):
+def _under_fsdp_it_trains_as_under_ddp_and_resumes(trainers):
     from tiny_gpt2 import gpt2, logged, trained
 
     def make(recipe, **arguments):
@@ -47,19 +53,20 @@ def _under_fsdp2_it_trains_as_under_ddp_and_resumes(trainers):
         return trainers.ours(recipe, model, eval_strategy="steps", eval_steps=3, **arguments)
 
     cases = {
-        "FULL_STATE_DICT": {"schedule": {"name": "cosine"}, "shard": True},  # which FSDP2 takes over
+        "FULL_STATE_DICT": {"schedule": {"name": "cosine"}, "shard": True},  # which FSDP takes over
         "SHARDED_STATE_DICT": {"rule": "adamwschedulefree"},
     }
-    for saving, recipe in cases.items():
-        ddp = trained(make(recipe))
-        folder = trainers.folder / saving
-        fsdp = trained(_with_fsdp2(make(recipe, save_strategy="steps", output_dir=folder), saving))
-        assert isinstance(fsdp.model.transformer.wpe.weight, DTensor)
+    under_ddp = {saving: trained(make(recipe)) for saving, recipe in cases.items()}
+    for version, (saving, recipe) in itertools.product((2, 1), cases.items()):
+        folder = trainers.folder / f"{saving}-{version}"
+        fsdp = trained(_with_fsdp(make(recipe, save_strategy="steps", output_dir=folder), version, saving))
+        assert isinstance(fsdp.model_wrapped, FSDPModule if version == 2 else FullyShardedDataParallel)
         dist.barrier()
-        resumed = trained(_with_fsdp2(make(recipe), saving), folder / "checkpoint-3")
+        resumed = trained(_with_fsdp(make(recipe), version, saving), folder / "checkpoint-3")
         for key in ("loss", "grad_norm", "eval_loss"):
-            assert logged(fsdp, key) == pytest.approx(logged(ddp, key), rel=1e-5), key
-            assert logged(resumed, key) == logged(fsdp, key), key
+            case = version, saving, key
+            assert logged(fsdp, key) == pytest.approx(logged(under_ddp[saving], key), rel=1e-5), case
+            assert logged(resumed, key) == logged(fsdp, key), case
 
 
 def _everything(folder):
@@ -71,7 +78,7 @@ def _everything(folder):
 
     trainers = Trainers(folder, ddp_backend="gloo", gradient_accumulation_steps=2)
     _under_ddp_it_trains_as_the_stock_trainer_does_and_resumes(trainers)
-    _under_fsdp2_it_trains_as_under_ddp_and_resumes(Trainers(folder / "fsdp", ddp_backend="gloo"))
+    _under_fsdp_it_trains_as_under_ddp_and_resumes(Trainers(folder / "fsdp", ddp_backend="gloo"))
 
 
 @pytest.mark.slow
