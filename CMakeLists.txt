@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(schuss VERSION 0.1.0 LANGUAGES CXX)
+project(schuss VERSION 0.2.0 LANGUAGES CXX)
 
 option(SCHUSS_PYTHON "Build the Python extension" OFF)
 option(SCHUSS_TESTS "Build the C++ tests" OFF)

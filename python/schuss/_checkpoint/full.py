@@ -130,7 +130,7 @@ def _from_first_rank(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, A
         return {**entries, **{key: torch.empty_like(entry, device="meta") for key, entry in tensors.items()}}
 
     outlines = {name: outlined(entries) for name, entries in saved["state"].items()}
-    box = [with_tensors_on_cpu({**saved, "state": outlines})]
+    box: list[dict[str, Any]] = [with_tensors_on_cpu({**saved, "state": outlines})]
     dist.broadcast_object_list(box, src=0)
     received, world, plan = box[0], Axis(), _rank_plan(optimizer)
     # torch lists names in the live order. State that is listed by number is kept whole, and matched later.
