@@ -20,11 +20,14 @@ demo: build
 bench: build $(VENV)/.development
 	$(PYTHON) -m schuss bench
 
-test: test-cpp test-python test-emulated
+# The two builds run together, since either leaves cores idle towards its end.
+test: $(VENV)/.development
+	$(MAKE) --no-print-directory -j2 build build-tests
+	$(MAKE) --no-print-directory test-cpp test-python test-emulated
 
 build-tests: $(VENV)/.development
 	cmake -S . -B build/sanitize -G Ninja -DSCHUSS_TESTS=ON -DSCHUSS_CUDA_TESTS=ON -DSCHUSS_SANITIZE=ON \
-	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-Og -g1'
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/sanitize
 
 test-cpp: build-tests

@@ -49,6 +49,6 @@ target_compile_definitions(schuss_cuda_tests PRIVATE ${lapack_definition} DRIVER
   EXAMPLE_RULE="${PROJECT_SOURCE_DIR}/examples/cpp/signum.h")
 target_link_libraries(schuss_cuda_tests PRIVATE schuss emulated_grid GTest::gtest_main ${CMAKE_DL_LIBS})
 target_compile_options(schuss_cuda_tests PRIVATE -O0)
-set_source_files_properties(training.cpp PROPERTIES COMPILE_OPTIONS -Og)
+set_source_files_properties(training.cpp PROPERTIES COMPILE_OPTIONS -O1)
 add_dependencies(schuss_cuda_tests emulated_driver)
 add_test(NAME cuda COMMAND schuss_cuda_tests)
