@@ -20,9 +20,10 @@ demo: build
 bench: build $(VENV)/.development
 	$(PYTHON) -m schuss bench
 
-# The two builds run together, since either leaves cores idle towards its end.
+# The tests' build ends in long steps on one core, so the extension is built on the cores that it leaves idle.
 test: $(VENV)/.development
-	$(MAKE) --no-print-directory -j2 build build-tests
+	nice -n 19 $(MAKE) --no-print-directory build & \
+	  $(MAKE) --no-print-directory build-tests; status=$$?; wait $$! && exit $$status
 	$(MAKE) --no-print-directory test-cpp test-python test-emulated
 
 build-tests: $(VENV)/.development
