@@ -12,7 +12,8 @@ namespace emulated {
 namespace {
 
 /// Empty ones first, between and last; less than a warp, whole tiles, a prime, and rows that end mid-tile.
-const std::vector<Shape> kOddShapes = {{0}, {}, {31}, {2, 256}, {9, 512}, {0, 7}, {1031}, {2, 7, 300}, {5, 0}};
+const std::vector<Shape> kOddShapes = {{0},    {},     {31},        {2, 256}, {9, 512},
+                                       {0, 7}, {1031}, {2, 7, 300}, {5, 0}};
 
 /// A rank whose neighbour holds the same values.
 struct Twins final : Collective {
