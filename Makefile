@@ -35,6 +35,7 @@ test-cpp: build-tests
 	ctest --test-dir build/sanitize --verbose --parallel $$(nproc)
 
 # The C++ tests on this x86-64 machine, on an emulated one without AVX and on an emulated Arm: same bits on all.
+# Left to itself, OpenBLAS would use SSE4 on the emulated x86-64, which lacks it.
 GTEST_SOURCE ?= /usr/src/googletest
 test-portable: $(VENV)/.development
 	@command -v qemu-x86_64 && command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && ls -d $(GTEST_SOURCE) \
@@ -47,7 +48,7 @@ test-portable: $(VENV)/.development
 	cmake --build build/arm
 	ctest --test-dir build/x86 --output-on-failure -R symbols
 	build/x86/tests/cpp/schuss_tests
-	qemu-x86_64 -cpu qemu64 build/x86/tests/cpp/schuss_tests
+	OPENBLAS_CORETYPE=Prescott qemu-x86_64 -cpu qemu64 build/x86/tests/cpp/schuss_tests
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/schuss_tests
 
 # Puts the sdist into dist, and a manylinux wheel that is built from it. The wheel uses torch's OpenMP runtime:
