@@ -4,7 +4,7 @@ import itertools
 import random
 import re
 import warnings
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -46,15 +46,6 @@ def sample():
     places = [*itertools.product(PLACEMENTS[:1], WAYS), *zip(itertools.cycle(PLACEMENTS[1:]), WAYS)]
     places += [(at, way) for (way, at), word in promised().items() if word == RAISES]
     return [Cell(way, at, *pair) for (at, way), pair in zip(places, itertools.cycle(pairs))]
-
-
-def all_pairs():
-    """Each way with each family. The twelve ways give a family each placement with each storage."""
-    storages = list(STORAGES)
-    return [
-        Cell(way, PLACEMENTS[(i + j) % 4], family, storages[(i // 4 + j) % 3])
-        for (i, way), (j, family) in itertools.product(enumerate(WAYS), enumerate(FAMILIES))
-    ]
 
 
 def check(cell, folder):
@@ -122,13 +113,7 @@ def test_a_sample_of_the_cells_resumes_bit_for_bit_or_raises_at_the_save(tmp_pat
     check_all(sample(), tmp_path)
 
 
-def test_the_slow_run_has_every_pair_of_values():
-    columns, rows = (WAYS, PLACEMENTS, FAMILIES, STORAGES), list(map(astuple, all_pairs()))
-    for chosen in (*itertools.combinations(range(4), 2), (1, 2, 3)):
-        found = {tuple(row[i] for i in chosen) for row in rows}
-        assert found == set(itertools.product(*(columns[i] for i in chosen)))
-
-
 @pytest.mark.slow
-def test_every_cell_resumes_bit_for_bit_or_raises_at_the_save(tmp_path):
-    check_all(all_pairs(), tmp_path)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_cell_resumes_bit_for_bit_or_raises_at_the_save(family, tmp_path):
+    check_all([Cell(*cell) for cell in itertools.product(WAYS, PLACEMENTS, [family], STORAGES)], tmp_path)
