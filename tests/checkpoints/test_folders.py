@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from runs import layer, train
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 import schuss
 from ranks import everything, on_ranks, run, take_steps
@@ -175,3 +176,14 @@ def _fail_on_one_rank(folder):
 
 def test_what_fails_on_one_rank_fails_on_all(tmp_path):
     on_ranks(2, _fail_on_one_rank, tmp_path)
+
+
+def test_a_save_that_only_a_newer_torch_can_read_is_refused_with_the_fix(tmp_path):
+    """torch 2.11 raises this for what torch 2.16 has written."""
+    schuss.save_checkpoint(tmp_path, *trained(2))
+    model, opt = trained(1)
+    before = snapshot(opt)
+    older = mock.patch.object(TensorProperties, "__setstate__", side_effect=ValueError("too many values"))
+    with older, pytest.raises(ValueError, match=r"save-000001 is intact, but torch .* or a newer one"):
+        schuss.load_checkpoint(tmp_path, model, opt)
+    assert_same_bits(snapshot(opt), before)

@@ -16,9 +16,11 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata
 
 from schuss._distributed.collectives import Axis, is_distributed
 
@@ -60,6 +62,19 @@ def newest_save(folder: Path) -> Path | None:
         fix = f"The last intact save is {intact}: pass that path." if intact else "No earlier save is intact."
         raise ValueError(f"{path} is damaged: {damage}. Nothing was loaded. {fix}")
     return path
+
+
+def read_metadata(path: Path) -> Metadata:
+    """Of a save that `newest_save` has found intact."""
+    try:
+        return FileSystemReader(path).read_metadata()
+    except OSError:
+        raise
+    except Exception as error:  # a pickle of classes that have changed can raise anything
+        raise ValueError(
+            f"{path} is intact, but torch {torch.__version__} cannot read its {_METADATA} ({error!r}). "
+            "Nothing was loaded. Use the version of torch that saved it, or a newer one."
+        ) from error
 
 
 def _saves(folder: Path) -> dict[int, Path]:
@@ -146,7 +161,7 @@ def _records(path: Path) -> dict[str, list[tuple[int, int]]]:
         for record in FileSystemReader(path).read_metadata().storage_data.values():
             files.setdefault(record.relative_path, []).append((record.offset, record.length))
     except Exception as error:  # a damaged pickle can raise anything
-        raise OSError(f"{_METADATA} cannot be read ({error!r})") from None
+        raise OSError(f"{_METADATA} cannot be read ({error!r}), unless a newer torch wrote it") from None
     return files
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load
@@ -85,7 +84,7 @@ def load_checkpoint(
         if missing_ok:
             return {}
         raise FileNotFoundError(f"{folder} holds no whole checkpoint. To start afresh, pass missing_ok=True.")
-    metadata = FileSystemReader(path).read_metadata()
+    metadata = folders.read_metadata(path)
     stored = {where: metadata.state_dict_metadata[key] for key, where in metadata.planner_data.items()}
     if ("run",) not in stored:
         raise ValueError(f"{path} was not written by save_checkpoint. Load it in the way that it was saved.")
