@@ -43,6 +43,8 @@ def define(folder, body, options="eps=1e-8", state='m="signed"', name="mine"):
         ("return g if t & 1 else p", "not on the bits of a number"),
         ("return g * ~(t > 1)", "not on the bits of a number"),
         ("return g / g.norm().item()", "Leave it out"),
+        ("return g if isinstance(eps, int) else p", "cannot tell an int from a float"),
+        ("return g if isinstance(eps, float) else p", "cannot tell an int from a float"),
         ("return g[0]", "cannot be indexed"),
         ("return g * g.shape[0]", r"ndim and numel\(\) are"),
         ("return g // 2", "not on a tensor's elements"),
@@ -173,3 +175,16 @@ def test_a_rule_needs_no_state_and_a_running_optimizer_never_changes_its_formula
     new.load_state_dict(opt.state_dict())
     new.step()
     assert new.state[params[0]]["step"] == 3
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "isinstance(g, torch.Tensor) and torch.is_tensor(s.m) and not isinstance(g, float)",
+        "isinstance(eps, (int, float)) and not torch.is_tensor(eps)",
+        "isinstance(0.5, float) and isinstance(t > 1, bool)",
+    ],
+)
+def test_a_test_of_a_type_has_the_answer_that_it_has_outside_the_rule(condition, tmp_path):
+    """A wrong answer would fail the assertion while the function is traced."""
+    assert define(tmp_path, f"assert {condition}; return g").__name__ == "mine"

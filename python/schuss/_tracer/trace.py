@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from schuss._rules.signature import DeclaredState, Option, Signature
@@ -37,11 +38,12 @@ class _TensorsOfNumbers(TorchFunctionMode):
 
 @contextmanager
 def _traced_math(function: Callable[..., Any]) -> Iterator[None]:
-    """`math` and `float` accept only real numbers, so they are replaced for the moment, as torch.fx does."""
+    """`math`, `float` and the tests of a type know no traced values. As in torch.fx, they are replaced."""
     replacements = {id(getattr(math, n)): values.with_traced_numbers(n, getattr(math, n)) for n in MATH}
+    replacements[id(torch.is_tensor)] = lambda value: values.is_instance(value, torch.Tensor)
     own = function.__globals__
     with ExitStack() as undo:
-        for namespace in (vars(math), own):
+        for namespace in (vars(math), vars(torch), own):
             for name, value in list(namespace.items()):
                 if id(value) in replacements:
                     namespace[name] = replacements[id(value)]
@@ -50,9 +52,10 @@ def _traced_math(function: Callable[..., Any]) -> Iterator[None]:
             if cell != type(cell)() and id(cell.cell_contents) in replacements:
                 undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
                 cell.cell_contents = replacements[id(cell.cell_contents)]
-        if "float" not in own:
-            own["float"] = values.TracedFloat
-            undo.callback(own.pop, "float")
+        for name, traced in {"float": values.TracedFloat, "isinstance": values.is_instance}.items():
+            if name not in own:
+                own[name] = traced
+                undo.callback(own.pop, name)
         yield
 
 

@@ -266,7 +266,7 @@ def with_traced_numbers(name: str, function: Callable[..., Any]) -> Callable[...
 
 class _FloatType(type):
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, float) or (isinstance(value, Traced) and not value.is_tensor)
+        return isinstance(value, float)
 
 
 class TracedFloat(metaclass=_FloatType):
@@ -276,3 +276,17 @@ class TracedFloat(metaclass=_FloatType):
         if isinstance(value, Traced) and not value.has_shape:
             return replace(value, is_tensor=False, is_bool=False)
         return float(value)
+
+
+def is_instance(value: Any, kinds: Any) -> bool:
+    """`isinstance`, with the answer for what a traced value stands for."""
+    if not isinstance(value, Traced):
+        return isinstance(value, kinds)
+    samples = [torch.zeros(())] if value.is_tensor else [True] if value.is_bool else [1, 1.0]
+    answers = {isinstance(sample, kinds) for sample in samples}
+    if len(answers) > 1:
+        raise ValueError(
+            "a rule cannot tell an int from a float, as the engine passes both as doubles. Give each "
+            "meaning an option of its own."
+        )
+    return answers.pop()
