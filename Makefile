@@ -148,7 +148,7 @@ gpu-tune: gpu-ready
 	$(GPU_PYTHON) -m schuss bench --device cuda --suite launch --json $(GPU_RESULTS)/launch.json
 
 # clang-tidy takes one file at a time, which also shows that each compiles by itself.
-lint: build build-tests
+lint: build-tests
 	clang-format --dry-run -Werror $(CXX_FILES)
 	cmake -S . -B build/lint -G Ninja -DSCHUSS_PYTHON=ON -DSCHUSS_TESTS=ON -DSCHUSS_CUDA_TESTS=ON \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=OFF -DPython_EXECUTABLE=$(PYTHON)

@@ -24,4 +24,5 @@ def adamw(workload: Workload, dtype: torch.dtype = torch.float32, **options: Any
 
 
 def clipped_adamw(workload: Workload, dtype: torch.dtype = torch.float32, **options: Any) -> Step:
-    return adamw(workload, dtype, max_grad_norm=peers.MAX_GRAD_NORM, **options)
+    step: Step = clipping_optimizer(workload.parameters(dtype), **options).step
+    return step
