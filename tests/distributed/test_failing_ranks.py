@@ -7,6 +7,7 @@ import random
 import re
 import signal
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 import schuss
 from ranks import everything, on_ranks, started_ranks
-from schuss._distributed import overlap
+from schuss._distributed import buckets, overlap
 from schuss._tools.demo.model import GPT
 from support import assert_same_bits
 
@@ -94,6 +95,12 @@ def test_the_others_get_an_error_and_the_last_checkpoint_resumes(fault, seed, tm
     on_ranks(WORLD, _resume, tmp_path, mode)
 
 
+def _add_and_pause(in_flight, receive, add=buckets.InFlight.add):
+    """Of two collectives that time out together, gloo may report a closed connection for the first."""
+    add(in_flight, receive)
+    time.sleep(0.1)
+
+
 def _step_after_a_failure():
     model, opt = start("overlap_and_free")
     iterate(model, opt, 0)
@@ -101,6 +108,7 @@ def _step_after_a_failure():
     group = dist.new_group()
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
     if dist.get_rank() == 0:
+        buckets.InFlight.add = _add_and_pause
         with pytest.raises(RuntimeError, match="Timed out"):
             iterate(model, opt, 1)
         with pytest.raises(RuntimeError, match=r"has failed.*last checkpoint"):
